@@ -1,0 +1,195 @@
+"""The Numba kernel: all leaves of one dtype in a single vectorised, threaded pass over raw pointers.
+
+The caller must have checked, just before each `lerp`, that the pairs' memory is where it was.
+"""
+
+import ctypes
+import functools
+import platform
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import carray, types
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, overload, register_jitable
+
+from . import rounding, threads
+from .jit import compile_c, pointer
+from .pairs import Pair, is_flat
+
+BLOCK = 2**15  # Elements that a thread claims at a time. Their live values stay in cache for every average.
+BLOCKS_TO_THREAD = 4
+
+# Numba has no half-precision arrays, so two integer types stand for their bits.
+_BF16, _F16 = np.uint16, np.int16
+_ELEMENTS = {torch.float32: np.float32, torch.float64: np.float64, torch.bfloat16: _BF16}
+if platform.machine() in ("arm64", "aarch64") or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]:
+    _ELEMENTS[torch.float16] = _F16  # Elsewhere LLVM would call a helper that Numba does not link.
+
+_FIRST, _SECOND = map(np.uint32, rounding.MULTIPLIERS)
+_BF16_GRID, _F16_GRID = rounding.GRIDS[torch.bfloat16], rounding.GRIDS[torch.float16]
+
+
+class Cpu:
+    name = "numba"
+
+    @staticmethod
+    def covers(pair: Pair) -> bool:
+        return pair.targets[0].dtype in _ELEMENTS and pair.source.dtype in _ELEMENTS and is_flat(pair)
+
+    def __init__(self, pairs: Sequence[Pair]) -> None:
+        self._pairs = pairs  # Keeps the memory alive.
+        targets, source = pairs[0].targets, pairs[0].source
+        self._rounds = targets[0].dtype in rounding.GRIDS
+        self._work = _compiled(targets[0].dtype, source.dtype).ctypes
+        # A row per leaf: where it ends among all elements, its noise position, and its addresses.
+        self._table = np.array(
+            [(p.source.numel(), p.position, p.source.data_ptr(), *(t.data_ptr() for t in p.targets)) for p in pairs],
+            dtype=np.int64,
+        )
+        self._table[:, 0] = self._table[:, 0].cumsum()
+        blocks = -(-int(self._table[-1, 0]) // BLOCK)
+        self._threads = blocks if blocks >= BLOCKS_TO_THREAD else 1
+        # The job: the next free block, the noise offset, the table's address and shape, the weights.
+        self._job = (ctypes.c_int64 * (5 + len(targets)))()
+        self._where = self._table.ctypes.data, *self._table.shape
+        self._address = ctypes.addressof(self._job)
+        self._pack = struct.Struct(f"5q{len(targets)}d").pack_into
+
+    def lerp(self, weights: Sequence[float], seed: int) -> None:
+        self._pack(self._job, 0, 0, rounding.offset(seed) if self._rounds else 0, *self._where, *weights)
+        threads.run(self._work, self._address, self._threads)
+
+
+@functools.cache
+def _compiled(target_dtype: torch.dtype, source_dtype: torch.dtype) -> Any:
+    target_type, source_type = _ELEMENTS[target_dtype], _ELEMENTS[source_dtype]
+
+    def work(address: Any) -> None:
+        job = carray(address, 5, np.int64)
+        table = carray(pointer(job[2]), (job[3], job[4]), np.int64)
+        weights = carray(address, 2 + job[4], np.float64)[5:]
+        total, row = table[-1, 0], 0
+        while True:
+            start = _claim(address) * BLOCK
+            if start >= total:
+                break
+            stop = min(start + BLOCK, total)
+            while start < stop:
+                while table[row, 0] <= start:
+                    row += 1
+                first = table[row - 1, 0] if row else 0
+                low, high = start - first, min(stop, table[row, 0]) - first
+                source = carray(pointer(table[row, 2]), high, source_type)[low:]
+                for index in range(len(weights)):
+                    target = carray(pointer(table[row, 3 + index]), high, target_type)[low:]
+                    _lerp(target, source, weights[index], table[row, 1] + low + job[1])
+                start = first + high
+
+    return compile_c(work, "void(voidptr)", f"_{target_dtype}_{source_dtype}".replace("torch.", ""))
+
+
+def _lerp(target: Any, source: Any, weight: float, position: int) -> None:
+    """Compiled only: the loop for the target's type."""
+
+
+@overload(_lerp, inline="never")
+def _choose_loop(target, source, weight, position):  # type: ignore[no-untyped-def]
+    real = np.float64 if target.dtype == types.float64 else np.float32
+    largest = np.finfo(real).max
+    mantissa, lowest = _BF16_GRID if target.dtype == types.uint16 else _F16_GRID
+
+    def exact(target, source, weight, position):  # type: ignore[no-untyped-def]
+        for i in range(len(target)):
+            value = target[i]
+            target[i] = _fma(real(weight), real(_widen(source[i])) - _clamp(value, largest), value)
+
+    def rounded(target, source, weight, position):  # type: ignore[no-untyped-def]
+        for i in range(len(target)):
+            value = _widen(target[i])
+            change = (real(_widen(source[i])) - _clamp(value, largest)) * real(weight)
+            target[i] = _narrow(_add(value, change, _noise(position + i), mantissa, lowest), target[i])
+
+    return exact if isinstance(target.dtype, types.Float) else rounded
+
+
+@register_jitable
+def _clamp(value: Any, largest: Any) -> Any:
+    value = value if value < largest else largest
+    return value if value > -largest else -largest
+
+
+@register_jitable
+def _noise(counter: Any) -> Any:
+    """`rounding.noise`. Numba widens integers after every operation, hence the casts."""
+    bits = np.uint32(counter)
+    bits = np.uint32(np.uint32(bits ^ bits >> 16) * _FIRST)
+    bits = np.uint32(np.uint32(bits ^ bits >> 15) * _SECOND)
+    return np.float32(np.int32(bits >> 8)) * np.float32(2.0**-24)
+
+
+@register_jitable
+def _add(value: Any, change: Any, uniform: Any, mantissa: int, lowest: int) -> Any:
+    """`rounding.add`, multiplying by the inverse of the spacing, a power of two, to spare a division."""
+    total = value + change
+    size = abs(value) if abs(value) > abs(total) else abs(total)
+    exponent = max(np.int32(np.float32(size).view(np.int32) & 0x7F800000), np.int32(lowest << 23))
+    spacing = np.int32(exponent - (mantissa << 23)).view(np.float32)
+    inverse = np.int32(((254 + mantissa) << 23) - exponent).view(np.float32)
+    units = value * inverse
+    whole = np.floor(units)
+    rounded = (np.floor(_fma(change, inverse, units - whole) + uniform) + whole) * spacing
+    return rounded if (change != 0) & (abs(total) < np.float32(np.inf)) else total
+
+
+@intrinsic
+def _widen(context: Any, element: Any) -> Any:
+    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if element == types.uint16:
+            word = ir.IntType(32)
+            return builder.bitcast(builder.shl(builder.zext(args[0], word), word(16)), ir.FloatType())
+        if element == types.int16:
+            return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+        return args[0]
+
+    return (element if isinstance(element, types.Float) else types.float32)(element), generate
+
+
+@intrinsic
+def _narrow(context: Any, value: Any, like: Any) -> Any:
+    """The half-precision bits of a float32 that is already on the grid."""
+
+    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word, half = ir.IntType(32), ir.IntType(16)
+        if like == types.uint16:
+            return builder.trunc(builder.lshr(builder.bitcast(args[0], word), word(16)), half)
+        return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), half)
+
+    return like(types.float32, like), generate
+
+
+@intrinsic
+def _fma(context: Any, x: Any, y: Any, z: Any) -> Any:
+    """`x * y + z`, fused wherever the processor can, as in torch's own kernels."""
+
+    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = args[0].type
+        function = builder.module.declare_intrinsic("llvm.fmuladd", [kind], ir.FunctionType(kind, [kind] * 3))
+        return builder.call(function, args)
+
+    return z(z, z, z), generate
+
+
+@intrinsic
+def _claim(context: Any, address: Any) -> Any:
+    """The number of the job's next free block, taken atomically."""
+
+    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(64)
+        return builder.atomic_rmw("add", builder.bitcast(args[0], word.as_pointer()), word(1), "monotonic")
+
+    return types.int64(types.voidptr), generate

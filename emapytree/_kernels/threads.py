@@ -1,0 +1,51 @@
+"""Run a C function on as many threads as torch uses.
+
+The threads are torch's own OpenMP team where that can be reached. A second pool would compete with the
+team, which spins between operations, and Numba's pools change the thread count or do not survive a fork.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def _find_team() -> Any:
+    try:
+        start = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    start.argtypes, start.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return start
+
+
+def _leave_team() -> None:
+    """In a forked child the team's threads are gone, and OpenMP would wait for them for ever."""
+    global _team
+    _team = None
+
+
+_team = _find_team()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_team)
+
+
+def run(work: Callable[[int], None], job: int, most: int) -> None:
+    """Call `work(job)` at once from up to `most` threads, which share the job out among themselves."""
+    count = torch.get_num_threads() if most > 1 else 1
+    if count == 1:
+        work(job)
+    elif _team is not None:
+        _team(work, job, count, 0)  # Always the whole team: a smaller one would end the other threads.
+    else:
+        helpers = [threading.Thread(target=work, args=(job,)) for _ in range(min(count, most // 8) - 1)]
+        for helper in helpers:
+            helper.start()
+        try:
+            work(job)
+        finally:
+            for helper in helpers:
+                helper.join()
