@@ -1,11 +1,17 @@
 """The counters of an average."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 COUNTERS = ("step", "initted", "applied_at", "gap", "updates", "passes")
+
+
+def regular_updates(step: Any, warm_up: int, update_every: int) -> Any:
+    """`u` at this step, if no update was ever skipped and no setting changed. Valid after the warm-up."""
+    return (step - 1) // update_every - (warm_up - 1) // update_every
 
 
 @dataclass

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from operator import attrgetter, is_
+from itertools import chain
+from operator import attrgetter, eq, is_
 from typing import Any
 
 import torch
@@ -38,9 +39,12 @@ class Guard:
         self._fingerprints = list(map(_arrays.fingerprint, self._wrappers))
         self._private = list(private)
         probe = _kernels.compiled("probe", "numba")
-        self._probe = probe and _usable(probe) and probe.Probe(self._entries, self._dicts, self._tensors + self._private)
-        if not self._probe:
-            self._recorded = self._measure()
+        self._probe = None
+        if probe and _usable(probe):
+            self._probe = probe.Probe(self._entries, self._dicts, self._tensors, self._private)
+        else:
+            self._storages = list(map(Tensor.untyped_storage, self._private))
+            self._recorded = list(self._measures())
 
     def holds(self) -> bool:
         for items, before in self._sequences:
@@ -56,20 +60,26 @@ class Guard:
             return bool(self._probe.holds())
         containers, keys, values = self._entries
         try:
-            return all(map(is_, map(dict.__getitem__, containers, keys), values)) and self._measure() == self._recorded
+            return all(map(is_, map(dict.__getitem__, containers, keys), values)) and all(
+                map(eq, self._measures(), self._recorded)
+            )
         except (KeyError, RuntimeError):  # A key is gone, or a tensor has become one without strides.
             return False
 
-    def _measure(self) -> list[list[Any]]:
-        tensors, both = self._tensors, self._tensors + self._private
-        return [
-            list(map(len, self._dicts)),
-            list(map(Tensor.data_ptr, both)),
-            list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, both))),
-            list(map(Tensor.size, tensors)),
-            list(map(Tensor.stride, tensors)),
-            list(map(_DTYPE, tensors)),
-        ]
+    def _measures(self) -> Iterable[Any]:
+        """Lazy and a tensor at a time, which keeps the cache warm and the garbage collector quiet."""
+        tensors, storage = self._tensors, torch.UntypedStorage
+        return chain(
+            map(len, self._dicts),
+            zip(
+                map(Tensor.data_ptr, tensors),
+                map(storage.nbytes, map(Tensor.untyped_storage, tensors)),
+                map(Tensor.size, tensors),
+                map(Tensor.stride, tensors),
+                map(_DTYPE, tensors),
+            ),
+            zip(map(storage.data_ptr, self._storages), map(storage.nbytes, self._storages)),
+        )
 
 
 @functools.cache
@@ -77,7 +87,7 @@ def _usable(probe: Any) -> bool:
     """Whether the compiled check works with this build of torch: it must notice a tensor being changed."""
     try:
         tensor = torch.zeros(2, 2, device="cpu")
-        check = probe.Probe([[], [], []], [], [tensor])
+        check = probe.Probe([[], [], []], [], [tensor], [])
         return bool(check.holds()) and tensor.t_() is tensor and not check.holds()
-    except (AttributeError, OSError, ValueError):
+    except Exception:  # The check in Python gives the same answers, only more slowly.
         return False

@@ -1,8 +1,35 @@
-"""Where a strided tensor's elements lie, and how to cut it into pieces without copying."""
+"""Tensors as memory: allocating it, finding where elements lie, and cutting without copying."""
 
+import contextlib
+import mmap
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
+import torch
 from torch import Tensor
+
+
+def allocate(requests: Sequence[tuple[Tensor, torch.dtype, torch.device]]) -> list[Tensor]:
+    """For each (layout, dtype, device), an empty tensor with a storage of its own.
+
+    Those on the host are cut from one block of huge pages where the system has them, which spares a pass
+    over a large store most of its address translations.
+    """
+    sizes = [-(-t.numel() * dtype.itemsize // 64) * 64 * (device.type == "cpu") for t, dtype, device in requests]
+    block = None
+    if sum(sizes) >= 2**22 and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            block = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE)
+            block.madvise(mmap.MADV_HUGEPAGE)
+    tensors, start = [], 0
+    for (layout, dtype, device), size in zip(requests, sizes):
+        if block is None or not size:
+            tensors.append(torch.empty_like(layout, dtype=dtype, device=device))
+            continue
+        flat = torch.frombuffer(block, dtype=dtype, count=layout.numel(), offset=start)
+        strides = (layout if layout.is_contiguous() else torch.empty_like(layout, device="meta")).stride()
+        tensors.append(flat.as_strided_(layout.shape, strides))
+        start += size
+    return tensors
 
 
 def identity(tensor: Tensor) -> Hashable:

@@ -32,7 +32,7 @@ class Plan:
             self._guard = Guard(walks, [tensor for slot in store.slots for tensor in slot.tensors])
         dtypes = {slot.tensors[0].dtype for slot in self.slots if slot.rule == "average"}
         # Below this weight, float32 rounds away any change smaller than a sixteenth of the value.
-        self.least_weight = 2.0**-20 if dtypes & {torch.float32, torch.complex64} else 0.0
+        self.least_weight = 2.0**-20 if dtypes - {torch.float64, torch.complex128} else 0.0
 
     def holds(self) -> bool:
         return self._guard is not None and self._guard.holds()

@@ -9,12 +9,19 @@ from torch import Tensor
 
 
 def is_dtensor(value: Any) -> bool:
+    if type(value) is Tensor:
+        return False
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 
 def local(tensor: Any) -> Tensor:
     return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def full(tensor: Tensor) -> Tensor:
+    """A plain tensor as it is, or a DTensor gathered, which is a collective."""
+    return Sharding.of(tensor).gather(local(tensor)) if is_dtensor(tensor) else tensor
 
 
 class Sharding(NamedTuple):
@@ -39,14 +46,14 @@ class Sharding(NamedTuple):
     def gather(self, shard: Tensor) -> Tensor:
         """The full tensor, on the shard's device. A collective."""
         spread: Any = self.wrap(shard.to(self.mesh.device_type))
-        full: Tensor = spread.full_tensor()
-        return full.to(shard.device)
+        whole: Tensor = spread.full_tensor()
+        return whole.to(shard.device)
 
-    def cut(self, full: Tensor) -> Tensor:
+    def cut(self, whole: Tensor) -> Tensor:
         """This rank's shard of a full tensor that every rank holds."""
         from torch.distributed.tensor import distribute_tensor
 
-        return local(distribute_tensor(full.detach(), self.mesh, self.placements, src_data_rank=None))
+        return local(distribute_tensor(whole.detach(), self.mesh, self.placements, src_data_rank=None))
 
 
 def any_rank(found: bool, groups: Iterable[tuple[Any, torch.device]]) -> bool:

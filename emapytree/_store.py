@@ -91,13 +91,14 @@ class Store:
         self.frozen.update(frozen)
 
     def _fill(self, slots: list[Slot], walk: Walk) -> None:
-        for slot in slots:
-            live = _arrays.as_tensor(slot.paths[0], walk.leaves[slot.paths[0]]).detach()
-            device, dtype = self.device or live.device, self._storage_dtype(slot.rule, live.dtype)
-            slot.tensors = [
-                torch.empty_like(live, dtype=dtype, device=device).copy_(live)
-                for _ in range(self.copies if slot.rule == "average" else 1)
-            ]
+        sources = [
+            (slot, _arrays.as_tensor(slot.paths[0], walk.leaves[slot.paths[0]]).detach())
+            for slot in slots
+            for _ in range(self.copies if slot.rule == "average" else 1)
+        ]
+        requests = [(t, self._storage_dtype(slot.rule, t.dtype), self.device or t.device) for slot, t in sources]
+        for (slot, live), tensor in zip(sources, _memory.allocate(requests)):
+            slot.tensors.append(tensor.copy_(live))
 
     def _storage_dtype(self, rule: str, live: torch.dtype, held: torch.dtype | None = None) -> torch.dtype:
         if rule != "average":

@@ -15,6 +15,7 @@ from ._errors import name
 MAX_DEPTH = 100
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _MODULE_DICTS = ("_parameters", "_buffers", "_modules")
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 # Iterators met inside a tree, by id, with their items. The owner of the tree keeps this between walks.
 Listed = dict[int, tuple[Any, Any]]
@@ -43,7 +44,12 @@ def wrapped_child(module: nn.Module) -> str | None:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return "module"
     children = vars(module)["_modules"]
-    return next((key for key in ("_orig_mod", "_checkpoint_wrapped_module") if key in children), None)
+    return next((key for key in _WRAPPED if key in children), None)
+
+
+def unwrapped(key: str) -> str:
+    """A `state_dict()` key less the segments that torch.compile and activation checkpointing add."""
+    return ".".join(part for part in key.split(".") if part not in _WRAPPED)
 
 
 def is_fsdp2(module: nn.Module) -> bool:

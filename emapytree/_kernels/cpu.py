@@ -19,10 +19,10 @@ from numba.extending import intrinsic, overload, register_jitable
 
 from . import rounding, threads
 from .jit import compile_c, pointer
-from .pairs import Pair, is_flat
+from .pairs import Pair
 
 BLOCK = 2**15  # Elements that a thread claims at a time. Their live values stay in cache for every average.
-BLOCKS_TO_THREAD = 4
+BLOCKS_TO_THREAD = 3
 
 # Numba has no half-precision arrays, so two integer types stand for their bits.
 _BF16, _F16 = np.uint16, np.int16
@@ -30,21 +30,17 @@ _ELEMENTS = {torch.float32: np.float32, torch.float64: np.float64, torch.bfloat1
 if platform.machine() in ("arm64", "aarch64") or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]:
     _ELEMENTS[torch.float16] = _F16  # Elsewhere LLVM would call a helper that Numba does not link.
 
-_FIRST, _SECOND = map(np.uint32, rounding.MULTIPLIERS)
-_BF16_GRID, _F16_GRID = rounding.GRIDS[torch.bfloat16], rounding.GRIDS[torch.float16]
 
 
-class Cpu:
+class Fused:
     name = "numba"
-
-    @staticmethod
-    def covers(pair: Pair) -> bool:
-        return pair.targets[0].dtype in _ELEMENTS and pair.source.dtype in _ELEMENTS and is_flat(pair)
+    dtypes = tuple(_ELEMENTS)
+    trial_size = 1001
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
         self._pairs = pairs  # Keeps the memory alive.
         targets, source = pairs[0].targets, pairs[0].source
-        self._rounds = targets[0].dtype in rounding.GRIDS
+        self._rounds = targets[0].dtype in rounding.DROPPED_BITS
         self._work = _compiled(targets[0].dtype, source.dtype).ctypes
         # A row per leaf: where it ends among all elements, its noise position, and its addresses.
         self._table = np.array(
@@ -101,49 +97,20 @@ def _lerp(target: Any, source: Any, weight: float, position: int) -> None:
 def _choose_loop(target, source, weight, position):  # type: ignore[no-untyped-def]
     real = np.float64 if target.dtype == types.float64 else np.float32
     largest = np.finfo(real).max
-    mantissa, lowest = _BF16_GRID if target.dtype == types.uint16 else _F16_GRID
 
-    def exact(target, source, weight, position):  # type: ignore[no-untyped-def]
-        for i in range(len(target)):
-            value = target[i]
-            target[i] = _fma(real(weight), real(_widen(source[i])) - _clamp(value, largest), value)
-
-    def rounded(target, source, weight, position):  # type: ignore[no-untyped-def]
+    def loop(target, source, weight, position):  # type: ignore[no-untyped-def]
         for i in range(len(target)):
             value = _widen(target[i])
-            change = (real(_widen(source[i])) - _clamp(value, largest)) * real(weight)
-            target[i] = _narrow(_add(value, change, _noise(position + i), mantissa, lowest), target[i])
+            value = _fma(real(weight), real(_widen(source[i])) - _clamp(value, largest), value)
+            target[i] = _narrow(value, target[i], position + i)
 
-    return exact if isinstance(target.dtype, types.Float) else rounded
+    return loop
 
 
 @register_jitable
 def _clamp(value: Any, largest: Any) -> Any:
     value = value if value < largest else largest
     return value if value > -largest else -largest
-
-
-@register_jitable
-def _noise(counter: Any) -> Any:
-    """`rounding.noise`. Numba widens integers after every operation, hence the casts."""
-    bits = np.uint32(counter)
-    bits = np.uint32(np.uint32(bits ^ bits >> 16) * _FIRST)
-    bits = np.uint32(np.uint32(bits ^ bits >> 15) * _SECOND)
-    return np.float32(np.int32(bits >> 8)) * np.float32(2.0**-24)
-
-
-@register_jitable
-def _add(value: Any, change: Any, uniform: Any, mantissa: int, lowest: int) -> Any:
-    """`rounding.add`, multiplying by the inverse of the spacing, a power of two, to spare a division."""
-    total = value + change
-    size = abs(value) if abs(value) > abs(total) else abs(total)
-    exponent = max(np.int32(np.float32(size).view(np.int32) & 0x7F800000), np.int32(lowest << 23))
-    spacing = np.int32(exponent - (mantissa << 23)).view(np.float32)
-    inverse = np.int32(((254 + mantissa) << 23) - exponent).view(np.float32)
-    units = value * inverse
-    whole = np.floor(units)
-    rounded = (np.floor(_fma(change, inverse, units - whole) + uniform) + whole) * spacing
-    return rounded if (change != 0) & (abs(total) < np.float32(np.inf)) else total
 
 
 @intrinsic
@@ -160,16 +127,31 @@ def _widen(context: Any, element: Any) -> Any:
 
 
 @intrinsic
-def _narrow(context: Any, value: Any, like: Any) -> Any:
-    """The half-precision bits of a float32 that is already on the grid."""
+def _narrow(context: Any, value: Any, like: Any, counter: Any) -> Any:
+    """`rounding.noise` and `rounding.round_`. In LLVM's terms, as Numba would widen integers to 64 bits."""
 
-    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word, half = ir.IntType(32), ir.IntType(16)
+    def generate(target: Any, b: Any, signature: Any, args: Any) -> Any:
+        if isinstance(like, types.Float):
+            return args[0]
+        word, half, single = ir.IntType(32), ir.IntType(16), ir.FloatType()
+        dropped = rounding.DROPPED_BITS[torch.bfloat16 if like == types.uint16 else torch.float16]
+        noise = b.mul(b.trunc(args[2], word), word(rounding.STRIDE))
+        noise = b.mul(b.xor(noise, b.lshr(noise, word(16))), word(rounding.MULTIPLIER))
+        noise = b.lshr(noise, word(32 - dropped))
+
+        def with_noise(x: Any) -> Any:
+            bits = b.bitcast(x, word)
+            return b.select(b.fcmp_ordered("ord", x, x), b.add(bits, noise), bits)
+
         if like == types.uint16:
-            return builder.trunc(builder.lshr(builder.bitcast(args[0], word), word(16)), half)
-        return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), half)
+            return b.trunc(b.lshr(with_noise(args[0]), word(16)), half)
+        bits, tiny = b.bitcast(args[0], word), b.bitcast(single(rounding.FLOAT16_TINY), word)
+        small = b.icmp_unsigned("<", b.and_(bits, word(2**31 - 1)), tiny)
+        lift = b.bitcast(b.or_(b.select(small, tiny, word(0)), b.and_(bits, word(-(2**31)))), single)
+        rounded = b.bitcast(b.and_(with_noise(b.fadd(args[0], lift)), word(-(2**dropped))), single)
+        return b.bitcast(b.fptrunc(b.fsub(rounded, lift), ir.HalfType()), half)
 
-    return like(types.float32, like), generate
+    return like(value, like, types.int64), generate
 
 
 @intrinsic

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import carray, types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 from torch import Tensor
 
 from .jit import compile_c, pointer
@@ -25,16 +25,17 @@ class Probe:
     """The caller keeps every object alive, so that no address here can come to mean another."""
 
     def __init__(
-        self, entries: Sequence[Sequence[Any]], dicts: Sequence[dict[Any, Any]], tensors: Sequence[Tensor]
+        self, entries: list[list[Any]], dicts: list[dict[Any, Any]], tensors: list[Tensor], private: list[Tensor]
     ) -> None:
+        """Nobody else can reshape a private tensor, so only its storage is looked at."""
         self._scan, functions, offset = _load()
         self._words = np.concatenate(
             [
-                np.array([len(entries[0]), len(dicts), len(tensors), 0, *functions], dtype=np.int64),
+                np.array([len(entries[0]), len(dicts), len(tensors), len(private), 0, *functions], dtype=np.int64),
                 np.array([_ids(column) for column in entries]).T.ravel(),
                 np.array([_ids(dicts), list(map(len, dicts))], dtype=np.int64).T.ravel(),
-                _ids(tensors) + offset,
-                np.zeros(5 * len(tensors) + 2 * sum(map(Tensor.dim, tensors)), dtype=np.int64),
+                _ids(tensors + private) + offset,
+                np.zeros(5 * len(tensors) + 2 * (sum(map(Tensor.dim, tensors)) + len(private)), dtype=np.int64),
             ]
         )
         self._address = self._words.ctypes.data
@@ -63,41 +64,35 @@ def _load() -> tuple[Any, list[int], int]:
 def _scan(address: int, length: int, record: int) -> int:
     """1 if everything is as recorded. With `record`, first note down what the tensors are."""
     words = carray(pointer(address), length, np.int64)
-    at = 13
-    for _ in range(words[0]):
-        if _call(words[4], words[at], words[at + 1]) != words[at + 2]:
+    entries, dicts, tensors, private = words[0], words[1], words[2], words[3]
+    get_item, get_size, getters = words[5], words[6], words[7:14]
+    at = 14
+    for _ in range(entries):
+        if _call(get_item, words[at], words[at + 1]) != words[at + 2]:
             return 0
         at += 3
-    for _ in range(words[1]):
-        if _call(words[5], words[at], 0) != words[at + 1]:
+    for _ in range(dicts):
+        if _call(get_size, words[at], 0) != words[at + 1]:
             return 0
         at += 2
-    handles = words[at : at + words[2]]
+    handles = words[at : at + tensors + private]
     at += len(handles)
-    for handle in handles:
-        for getter in range(6, 13):
-            words[3] = 0  # The getters answer through this word, and return a nonzero int32 on failure.
-            if np.int32(_call(words[getter], handle, address + 24)):
+    for index in range(len(handles)):
+        dim = 0
+        for getter in range(7 if index < tensors else 2):
+            words[4] = 0  # The getters answer through this word, and return a nonzero int32 on failure.
+            if np.int32(_call(getters[getter], handles[index], address + 32)):
                 return 0
-            if getter < 11:
-                count, values = 1, address + 24
-                dim = words[3]  # The last scalar. It is compared before it is used as a length.
-            else:
-                count, values = dim, words[3]
-            if not _same(words, at, carray(pointer(values), count, np.int64), record):
-                return 0
-            at += count
+            # The fifth answer is the number of dimensions. The two after it point to that many words.
+            dim = words[4] if getter == 4 else dim
+            answer = carray(pointer(address + 32 if getter < 5 else words[4]), 1 if getter < 5 else dim, np.int64)
+            for i in range(len(answer)):
+                if record:
+                    words[at] = answer[i]
+                elif words[at] != answer[i]:
+                    return 0
+                at += 1
     return 1
-
-
-@register_jitable(inline="always")
-def _same(words: Any, at: int, values: Any, record: int) -> bool:
-    for i in range(len(values)):
-        if record:
-            words[at + i] = values[i]
-        elif words[at + i] != values[i]:
-            return False
-    return True
 
 
 @intrinsic

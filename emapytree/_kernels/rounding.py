@@ -1,44 +1,47 @@
-"""Stochastic rounding to half precision, in torch. The fused kernels repeat it step for step."""
+"""Stochastic rounding of float32 to half precision, in torch. The fused kernels repeat it step for step.
+
+Random bits are added below the last bit that is kept, and the rest is cut off, so a value rounds away from
+zero with a probability equal to the part that was cut.
+"""
+
+import math
 
 import torch
 from torch import Tensor
 
-MULTIPLIERS = (0x7FEB352D, 0x846CA68B)  # Of Chris Wellons's public-domain "lowbias32" integer hash.
+DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
+FLOAT16_TINY = 2.0**-14  # Below this, float16's spacing stops shrinking.
 
-# Mantissa bits, and the lowest float32 exponent field at which the grid still gets finer.
-GRIDS = {torch.bfloat16: (7, 8), torch.float16: (10, 113)}
-
-
-def signed(value: int) -> int:
-    return (value + 2**31) % 2**32 - 2**31
+# An element's noise is the top of mix(counter * STRIDE), with mix(h) = (h ^ h >> 16) * MULTIPLIER in 32 bits.
+STRIDE, MULTIPLIER = 0x61C88647, 0x7FEB352D
 
 
 def offset(seed: int) -> int:
-    """Where one update starts in the stream of noise: 31 well-mixed bits."""
-    for multiplier in MULTIPLIERS:
-        seed = (seed ^ seed >> 16) * multiplier % 2**32
+    """Where one update starts in the stream of counters: 31 well-mixed bits."""
+    for _ in range(4):
+        seed = ((seed ^ seed >> 16) * MULTIPLIER + STRIDE) % 2**32
     return seed >> 1
 
 
-def noise(counters: Tensor) -> Tensor:
-    """A uniform value in [0, 1) for each int32 counter. Overwrites the counters."""
-    for shift, multiplier in zip((16, 15), MULTIPLIERS):
-        counters ^= (counters >> shift).bitwise_and_(2 ** (32 - shift) - 1)
-        counters *= signed(multiplier)
-    return counters.bitwise_right_shift_(8).bitwise_and_(2**24 - 1).float().mul_(2.0**-24)
+def strided(counter: int) -> int:
+    """`counter * STRIDE` as an int32."""
+    return (counter * STRIDE + 2**31) % 2**32 - 2**31
 
 
-def add(value: Tensor, change: Tensor, uniform: Tensor, dtype: torch.dtype) -> Tensor:
-    """`value + change` on the grid of `dtype`, rounded up or down so that the mean is exact.
+def noise(counters: Tensor, dtype: torch.dtype) -> Tensor:
+    """Random low bits from int32 counters that are already multiplied by STRIDE. Overwrites them."""
+    bits = DROPPED_BITS[dtype]
+    counters.bitwise_xor_((counters >> 16).bitwise_and_(0xFFFF)).mul_(MULTIPLIER)
+    return counters.bitwise_right_shift_(32 - bits).bitwise_and_(2**bits - 1)
 
-    The change is rounded in units of the grid's spacing. Rounding the float32 sum would lose a change
-    below 2**-24 of the value, and stall at extreme decays.
-    """
-    mantissa, lowest = GRIDS[dtype]
-    total = value + change
-    exponent = torch.maximum(value.abs(), total.abs()).view(torch.int32).bitwise_right_shift_(23)
-    spacing = exponent.clamp_(min=lowest).sub_(mantissa).bitwise_left_shift_(23).view(torch.float32)
-    units = value / spacing
-    whole = units.floor()
-    rounded = units.sub_(whole).addcdiv_(change, spacing).add_(uniform).floor_().add_(whole).mul_(spacing)
-    return torch.where((change != 0) & (total.abs() < torch.inf), rounded, total)
+
+def round_(values: Tensor, random_bits: Tensor, dtype: torch.dtype) -> None:
+    """Move float32 values onto the grid of `dtype`."""
+    lift = None
+    if dtype == torch.float16:
+        lift = (values.abs() < FLOAT16_TINY).float().mul_(FLOAT16_TINY).copysign_(values)
+        values += lift
+    values.nan_to_num_(math.nan, math.inf, -math.inf)  # Noise could carry a NaN's payload into its sign.
+    values.view(torch.int32).add_(random_bits).bitwise_and_(-(2 ** DROPPED_BITS[dtype]))
+    if lift is not None:
+        values -= lift

@@ -1,0 +1,159 @@
+"""The time of `update()` beside the peers', alone and within a training step."""
+
+import tempfile
+import time
+
+import torch
+
+from emapytree import EMAPytree
+
+import peers
+import workloads
+from timing import duration, header, interleaved, row
+
+
+def update(device="cpu"):
+    sync = torch.cuda.synchronize if device == "cuda" else lambda: None
+    header(
+        "One update", "Workload", "Fastest peer", "Fused kernel", "Ratio", "Foreach kernel", "Ratio", "Bandwidth"
+    )
+    source = torch.ones(2**27, device=device)
+    target = torch.zeros_like(source)
+    for workload in workloads.CUDA if device == "cuda" else workloads.CPU:
+        model = workload.model(device)
+        calls = peers.updates(model, workload.store)
+        names = list(calls)
+        calls |= {kernel: peers.ours(model, workload.store, kernel).update for kernel in ("auto", "foreach")}
+        # A CPU's plain copy also reads the lines that it overwrites. An in-place add moves what it counts.
+        probe, streams = (lambda: target.copy_(source), 2) if device == "cuda" else (lambda: target.add_(source), 3)
+        times = interleaved({**calls, "probe": probe}, sync=sync)
+        best = min(names, key=times.get)
+        moved = sum(p.numel() for p in model.parameters()) * (workload.live.itemsize + 2 * workload.store.itemsize)
+        rate, peak = moved / times["auto"], streams * source.nbytes / times["probe"]
+        row(
+            workload.name,
+            f"{duration(times[best])} ({best})",
+            *(cell for k in ("auto", "foreach") for cell in (duration(times[k]), f"{times[best] / times[k]:.2f}")),
+            f"{rate / peak:.0%} of {peak / 1e9:.0f} GB/s" if moved > 2**28 else "in cache",
+        )
+        del calls
+
+
+def training_step():
+    header("A whole training step", "Workload", "No average", "With emapytree", "With timm", "Next step alone")
+    inputs = {0: (1, 32, 768), 3: (8, 32, 128), 5: (256, 17)}
+    for index, shape in inputs.items():
+        _training_step(workloads.CPU[index], torch.randn(shape))
+
+
+def _training_step(workload, batch):
+
+
+    model = workload.model()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    averages = {"none": lambda: None, "ours": peers.ours(model).update, "timm": peers.PEERS["timm"](model, torch.float32)[0]}
+    alone = {name: [] for name in averages}
+
+    def step(name):
+        averages[name]()
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+        alone[name].append(time.perf_counter() - start)
+
+    times = interleaved({name: lambda name=name: step(name) for name in averages}, rounds=31, burst=0.1)
+    after, plain = (torch.tensor(alone[name]).median() for name in ("ours", "none"))
+    extra = (f"{times[name] / times['none'] - 1:+.1%}" for name in ("ours", "timm"))
+    row(workload.name, duration(times["none"]), *extra, f"{after / plain - 1:+.1%}")
+
+
+def posthoc():
+    import ema_pytorch
+
+    from emapytree import PostHocEMA
+
+    header("Two post-hoc profiles", "Workload", "ema-pytorch", "emapytree", "Ratio", "Relative to one average")
+    for workload in workloads.CPU:
+        if workload.store != torch.float32:
+            continue
+        model = workload.model()
+        with tempfile.TemporaryDirectory() as folder:
+            theirs = ema_pytorch.PostHocEMA(
+                model, sigma_rels=(0.05, 0.1), update_every=1, checkpoint_every_num_steps="manual", checkpoint_folder=folder
+            )
+            ours = PostHocEMA(model, folder, snapshot_every=10**9)
+            ours.update()
+            times = interleaved({"theirs": theirs.update, "ours": ours.update, "one": peers.ours(model).update})
+        ratios = (f"{times['theirs'] / times['ours']:.2f}", f"{times['ours'] / times['one']:.2f}")
+        row(workload.name, duration(times["theirs"]), duration(times["ours"]), *ratios)
+
+
+def jitted():
+    import jax
+    import optax
+
+    from emapytree import functional, schedules
+
+    header("A jitted update, state donated", "Workload", "optax.ema", "functional.update", "Ratio")
+    theirs, schedule = optax.ema(peers.DECAY), schedules.Debiased(peers.DECAY)
+    for workload in (workloads.CPU[0], workloads.CPU[3], workloads.CPU[5]):
+        tree = {path: jax.numpy.array(p.numpy()) for path, p in workload.model().state_dict().items()}
+
+        def looped(state, step, tree=tree):
+            compiled, box = jax.jit(step, donate_argnums=0), [state]
+            return lambda: box.append(jax.block_until_ready(compiled(box.pop(), tree)))
+
+        times = interleaved(
+            {
+                # Only the state is returned, so XLA drops optax's debiased output and both write once.
+                "optax": looped(theirs.init(tree), lambda state, tree: theirs.update(tree, state)[1]),
+                "ours": looped(functional.init(tree), lambda s, tree: functional.update(s, tree, schedule=schedule)),
+            },
+            rounds=31,
+        )
+        row(workload.name, *map(duration, times.values()), f"{times['optax'] / times['ours']:.2f}")
+
+
+def scaling():
+    header("Size of the tree", "Leaves", "Construction", "First update", "Later updates", "Skipped step")
+    for count in (10_000, 100_000):
+        tree = {f"leaf{index}": torch.ones(8) for index in range(count)}
+        build = interleaved({"build": lambda tree=tree: EMAPytree(tree)}, rounds=5)["build"]
+        fresh = [EMAPytree(tree) for _ in range(5)]
+        first = interleaved({"first": lambda fresh=fresh: fresh.pop().update()}, rounds=3, burst=0)["first"]
+        calls = {"later": peers.ours(tree).update, "skipped": peers.ours(tree, update_every=10**12).update}
+        row(f"{count:,}", *map(duration, (build, first, *interleaved(calls).values())))
+
+
+def offload():
+    """The stall of a training loop whose average lives on the host. Needs CUDA."""
+    header("Offload", "Workload", "Plain step", "Stall: overlap", "Stall: no overlap", "Stall: timm")
+    workload = workloads.CUDA[0]
+    model, batch = workload.model("cuda"), torch.randn(16, 512, 2048, device="cuda")
+
+    def loop(ema=None, after=lambda: None):
+        optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+        if ema is not None:
+            ema.attach(optimizer)
+
+        def steps():
+            for _ in range(8):
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+                after()
+            if ema is not None:
+                ema.state_dict()  # The last update must not run on into another contestant's turn.
+
+        return steps
+
+    timm = peers.timm_ema()(model, decay=peers.DECAY, device="cpu")
+    calls = {
+        "plain": loop(),
+        "overlap": loop(peers.ours(model, device="cpu", overlap=True)),
+        "no overlap": loop(peers.ours(model, device="cpu")),
+        "timm": loop(after=lambda: timm.update(model)),
+    }
+    plain, *others = interleaved(calls, rounds=3, sync=torch.cuda.synchronize).values()
+    row(workload.name, duration(plain / 8), *(duration(max(0, other - plain) / 8) for other in others))
