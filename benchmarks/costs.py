@@ -48,7 +48,11 @@ def _start_up():
 def start_up():
     header("Start-up", "Case", "`import emapytree` after torch", "Construction and two updates")
     with tempfile.TemporaryDirectory() as cache:
-        for case, kernel, runs in (("Numba, compiling", "auto", 1), ("Numba, cached", "auto", 5), ("Foreach", "foreach", 5)):
+        for case, kernel, runs in (
+            ("Numba, compiling", "auto", 1),
+            ("Numba, cached", "auto", 5),
+            ("Foreach", "foreach", 5),
+        ):
             samples = [_fresh(_start_up, NUMBA_CACHE_DIR=cache, EMAPYTREE_KERNEL=kernel) for _ in range(runs)]
             row(case, *(duration(statistics.median(column)) for column in zip(*samples)))
 

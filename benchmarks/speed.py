@@ -14,9 +14,7 @@ from timing import duration, header, interleaved, row
 
 def update(device="cpu"):
     sync = torch.cuda.synchronize if device == "cuda" else lambda: None
-    header(
-        "One update", "Workload", "Fastest peer", "Fused kernel", "Ratio", "Foreach kernel", "Ratio", "Bandwidth"
-    )
+    header("One update", "Workload", "Fastest peer", "Fused kernel", "Ratio", "Foreach kernel", "Ratio", "Bandwidth")
     source = torch.ones(2**27, device=device)
     target = torch.zeros_like(source)
     for workload in workloads.CUDA if device == "cuda" else workloads.CPU:
@@ -48,10 +46,13 @@ def training_step():
 
 def _training_step(workload, batch):
 
-
     model = workload.model()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    averages = {"none": lambda: None, "ours": peers.ours(model).update, "timm": peers.PEERS["timm"](model, torch.float32)[0]}
+    averages = {
+        "none": lambda: None,
+        "ours": peers.ours(model).update,
+        "timm": peers.PEERS["timm"](model, torch.float32)[0],
+    }
     alone = {name: [] for name in averages}
 
     def step(name):
@@ -80,7 +81,11 @@ def posthoc():
         model = workload.model()
         with tempfile.TemporaryDirectory() as folder:
             theirs = ema_pytorch.PostHocEMA(
-                model, sigma_rels=(0.05, 0.1), update_every=1, checkpoint_every_num_steps="manual", checkpoint_folder=folder
+                model,
+                sigma_rels=(0.05, 0.1),
+                update_every=1,
+                checkpoint_every_num_steps="manual",
+                checkpoint_folder=folder,
             )
             ours = PostHocEMA(model, folder, snapshot_every=10**9)
             ours.update()

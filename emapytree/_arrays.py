@@ -14,6 +14,7 @@ from ._errors import name
 from ._sharding import Sharding, is_dtensor, local
 
 PLAIN = (Tensor, nn.Parameter)
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 CPU = torch.device("cpu")
 SHARE_IT = "To leave it out of the average, give it the rule 'share'."
 
@@ -82,7 +83,7 @@ def describe(path: str, leaf: Any) -> Spec:
 
 
 def _check_tensor(path: str, tensor: Tensor) -> None:
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if isinstance(tensor, _LAZY):
         raise ValueError(f"{name(path)} belongs to a lazy module. Run one forward pass first.")
     if hasattr(tensor, "ds_id") or hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param"):
         wrapper = "DeepSpeed ZeRO-3" if hasattr(tensor, "ds_id") else "FSDP1"
@@ -102,8 +103,7 @@ def _check_tensor(path: str, tensor: Tensor) -> None:
         )
     if not torch._C._has_storage(tensor):
         raise TypeError(f"{name(path)} is traced by torch.func. Use emapytree.functional inside transforms.")
-    needed = (tensor.storage_offset() + _memory.extent(tensor)) * tensor.element_size()
-    if tensor.numel() and tensor.untyped_storage().nbytes() < needed:
+    if not _memory.is_backed(tensor):
         raise RuntimeError(
             f"The storage of {name(path)} was freed or shrunk, as FSDP1 and DeepSpeed ZeRO-3 do between "
             f"steps. Call while the tensor has its values, or shard with FSDP2."
@@ -143,8 +143,8 @@ def is_writable(leaf: Any) -> bool:
 def as_tensor(path: str, leaf: Any) -> Tensor:
     """The values of a leaf that `describe` accepted, without a copy where possible."""
     if isinstance(leaf, Tensor):
-        leaf = local(leaf)
-        return leaf if type(leaf) in PLAIN else leaf.detach().as_subclass(Tensor)
+        tensor = local(leaf)
+        return tensor if type(tensor) in PLAIN else tensor.detach().as_subclass(Tensor)
     if is_jax(leaf):
         if leaf.is_deleted():
             raise RuntimeError(
@@ -230,7 +230,7 @@ def is_wrapper(leaf: Any) -> bool:
 def _shows_memory(tensor: Tensor) -> bool:
     return (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and not isinstance(tensor, nn.parameter.UninitializedTensorMixin)
+        and not isinstance(tensor, _LAZY)
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
         and torch._C._has_storage(tensor)

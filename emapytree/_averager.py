@@ -1,6 +1,7 @@
 """What every kind of average does: count steps, keep a plan, and apply updates."""
 
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,10 +48,10 @@ class Averager(StoreModule):
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
-        return {**super().__getstate__(), "_plan": None, "_view": None, "_hooks": []}
+        return {**vars(self), "_plan": None, "_view": None, "_hooks": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        vars(self).update(state)
         self._start()
 
     def __setattr__(self, attribute: str, value: Any) -> None:
@@ -145,6 +146,25 @@ class Averager(StoreModule):
             )
             self._warned.add("unfrozen")
 
+    def _settings(self) -> dict[str, str]:
+        return {
+            "update_after_step": str(self.update_after_step),
+            "update_every": str(self.update_every),
+            "dtype": str(self._store.dtype),
+            "rules": str(self._store.rules),
+        }
+
+    def extra_repr(self) -> str:
+        slots = self._store.slots
+        counts = Counter(slot.rule for slot in slots) + Counter(share=len(self._store.shared))
+        leaves = ", ".join(f"{rule}: {count}" for rule, count in counts.items())
+        held = sum(tensor.nbytes for slot in slots for tensor in slot.tensors)
+        try:
+            kernel = "+".join(sorted(self._planned(self._live).kernel_names())) or "none"
+        except (TypeError, ValueError, RuntimeError):  # A repr must not fail. The next update says why.
+            kernel = "unknown"
+        return f"step={int(self.step)}, leaves={{{leaves}}}, bytes={held:,}, kernel={kernel}"
+
     def _walk(self, tree: Any) -> _tree.Walk:
         return _tree.Walk(tree, self._iterators if tree is self._live else None)
 
@@ -158,9 +178,20 @@ class Averager(StoreModule):
             plan = Plan(self._walk(live), self._store)
             self._iterators = plan.walk.iterators
             if self._view and not self._view.has_snapshots:
-                self._view.follow(plan.walk)
+                try:
+                    self._view.follow(plan.walk)
+                except RuntimeError as error:
+                    warn(f"earlier references to ema_pytree are no longer kept current. {error}")
+                    self._view = None
             self._plan = plan
         return plan
+
+    def _extend(self, tree: Any) -> None:
+        """Make this tree the live one, and start an average of each leaf that is new in it."""
+        self._ready("add leaves")
+        self._settle()
+        self._store.add(self._walk(tree))
+        vars(self).update(_live=tree, _plan=None)
 
     def _ready(self, action: str) -> None:
         _swap.refuse_if_swapped(self, action)

@@ -12,6 +12,7 @@ from . import _errors, _sharding
 from ._arrays import category
 from ._clock import COUNTERS, Clock
 from ._errors import name, names
+from ._export import exported
 from ._store import Slot, Store
 
 FORMAT_VERSION = 1
@@ -46,11 +47,6 @@ def _shortened(settings: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def exported(slot: Slot, tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().contiguous()
-    return slot.spec.sharding.wrap(tensor) if slot.spec.sharding else tensor
-
-
 @torch.inference_mode(False)
 def save(store: Store, clock: Clock, settings: Mapping[str, str]) -> dict[str, Tensor]:
     state = {counter: clock.tensor(counter) for counter in COUNTERS}
@@ -70,7 +66,7 @@ class Loaded(NamedTuple):
     changed: dict[str, str]  # For each setting that differs, how.
 
 
-def check(state: Mapping[str, Any], store: Store, settings: Mapping[str, str]) -> Loaded:
+def check_version(state: Mapping[str, Any]) -> None:
     if "format_version" not in state:
         found = f"its keys are {names(map(str, state))}" if state else "it is empty"
         raise ValueError(
@@ -83,6 +79,10 @@ def check(state: Mapping[str, Any], store: Store, settings: Mapping[str, str]) -
             f"The checkpoint has format version {version}, but this emapytree reads version "
             f"{FORMAT_VERSION}. Upgrade emapytree."
         )
+
+
+def check(state: Mapping[str, Any], store: Store, settings: Mapping[str, str]) -> Loaded:
+    check_version(state)
     clock = Clock(*(_counter(state, counter) for counter in COUNTERS))  # type: ignore[arg-type]
     if clock.applied_at > clock.step:
         raise ValueError("The checkpoint's 'applied_at' is past its 'step', so it is damaged. Use another.")

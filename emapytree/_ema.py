@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -130,13 +129,8 @@ class EMAPytree(Averager):
     def _settings(self) -> dict[str, str]:
         schedule: Any = self.schedule
         label = repr(schedule) if dataclasses.is_dataclass(schedule) else None
-        return {
-            "schedule": label or getattr(schedule, "__qualname__", type(schedule).__qualname__),
-            "update_after_step": str(self.update_after_step),
-            "update_every": str(self.update_every),
-            "dtype": str(self._store.dtype),
-            "rules": str(self._store.rules),
-        }
+        label = label or getattr(schedule, "__qualname__", type(schedule).__qualname__)
+        return {"schedule": str(label), **super()._settings()}
 
     def get_current_decay(self) -> float:
         """The schedule's decay at the current step: 0 during the warm-up."""
@@ -149,6 +143,11 @@ class EMAPytree(Averager):
         self._ready("reset")
         self._copy_from(self._live if pytree is None else _tree.listed(pytree), kept_too=True)
         self._clock = Clock(initted=1)
+
+    def _restart(self) -> None:
+        """Become as newly built: the first update copies, so weights loaded before it are picked up."""
+        self.reset()
+        self._clock.initted = 0
 
     def copy_params_from_pytree_to_ema(self) -> None:
         """Copy the live values into the average, and leave the counters alone."""
@@ -168,9 +167,7 @@ class EMAPytree(Averager):
         self._settle()
         return Plan(self._walk(tree), self._store, adapt=False)
 
-    def update_moving_average(
-        self, ma_pytree: Any, current_pytree: Any, current_decay: float | None = None
-    ) -> None:
+    def update_moving_average(self, ma_pytree: Any, current_pytree: Any, current_decay: float | None = None) -> None:
         """Move `ma_pytree` toward `current_pytree` once, by the current decay unless one is given.
 
         As in ema-pytorch, no step is counted, and nothing happens while `beta` is 1.
@@ -186,7 +183,7 @@ class EMAPytree(Averager):
             return
         self._settle()
         options: Any = {"rules": self._store.rules, "trainable_only": False, "dtype": None, "device": None}
-        store, walk = SuppliedStore(_tree.listed(ma_pytree), self.coerce_dtype, **options), self._walk(current)
+        store, walk = (SuppliedStore(_tree.listed(ma_pytree), self.coerce_dtype, **options), self._walk(current))
         store.add(walk)
         self._write(Plan(walk, store), weights)
         self._settle()
@@ -197,6 +194,10 @@ class EMAPytree(Averager):
         if isinstance(self._store, SuppliedStore):
             self._settle()
             return self._store.tree
+        if self._view and self._view.has_snapshots:
+            self._settle()
+            if not self._view.outdated:
+                return self._view.tree
         walk = self._planned(self._live).walk
         view = self._view or View(self._store, self._overlap.wait if self._overlap else None)
         view.follow(walk)
@@ -251,15 +252,5 @@ class EMAPytree(Averager):
         return bool(self._clock.initted) and self._clock.applied_at >= self.update_after_step
 
     def extra_repr(self) -> str:
-        slots = self._store.slots
-        counts = Counter(slot.rule for slot in slots) + Counter(share=len(self._store.shared))
-        leaves = ", ".join(f"{rule}: {count}" for rule, count in counts.items())
-        held = sum(tensor.numel() * tensor.element_size() for slot in slots for tensor in slot.tensors)
-        try:
-            kernel = "+".join(sorted(self._planned(self._live).work.names())) or "none"
-        except (TypeError, ValueError, RuntimeError):  # A repr must not fail. The next update says why.
-            kernel = "unknown"
-        return (
-            f"schedule={self._settings()['schedule']}, step={int(self.step)}, "
-            f"decay={self.get_current_decay():.10g}, leaves={{{leaves}}}, bytes={held:,}, kernel={kernel}"
-        )
+        schedule, decay = self._settings()["schedule"], self.get_current_decay()
+        return f"schedule={schedule}, decay={decay:.10g}, {super().extra_repr()}"

@@ -77,6 +77,11 @@ def flag(argument: str, value: Any) -> bool:
     return bool(value)
 
 
+def float_dtype(argument: str, value: Any) -> None:
+    if value is not None and getattr(value, "is_floating_point", None) is not True:
+        raise TypeError(f"{argument} must be a floating-point torch dtype, but is {value!r}.")
+
+
 def missing_extra(module: str, extra: str) -> ImportError:
     return ImportError(
         f"This part of emapytree needs {module}. Install the {extra!r} extra, emapytree[{extra}]: "

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _arrays, _kernels, _nodes
+from . import _arrays, _kernels, _nodes, _sharding
 from ._tree import Walk
 
 _DTYPE = attrgetter("dtype")
@@ -34,7 +34,7 @@ class Guard:
                     self._tensors.append(leaf)
                 elif _arrays.is_wrapper(leaf):
                     self._wrappers.append(leaf)
-                    if _arrays.is_inspectable(inner := _arrays.local(leaf)):
+                    if _arrays.is_inspectable(inner := _sharding.local(leaf)):
                         self._tensors.append(inner)
         self._fingerprints = list(map(_arrays.fingerprint, self._wrappers))
         self._private = list(private)

@@ -19,9 +19,7 @@ def innermost(optimizer: Any) -> Optimizer:
 class StepHook:
     """Calls `before` ahead of each step and `after` once it has really happened, until removed."""
 
-    def __init__(
-        self, optimizer: Any, after: Callable[[], None], before: Callable[[], None] | None = None
-    ) -> None:
+    def __init__(self, optimizer: Any, after: Callable[[], None], before: Callable[[], None] | None = None) -> None:
         self.optimizer = innermost(optimizer)
         self._after = after
         self._handles = [self.optimizer.register_step_post_hook(self._stepped)]

@@ -48,6 +48,12 @@ def extent(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
 
 
+def is_backed(tensor: Tensor) -> bool:
+    """False if the storage was freed or shrunk. torch does not check, and would read out of bounds."""
+    needed = (tensor.storage_offset() + extent(tensor)) * tensor.element_size()
+    return needed <= tensor.untyped_storage().nbytes() or not tensor.numel()
+
+
 def in_memory_order(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Permute tensors of one shape alike, so that the first is traversed in the order of its memory."""
     if tensors[0].is_contiguous():
@@ -79,9 +85,7 @@ def repeats_itself(tensor: Tensor) -> bool:
     )
 
 
-def find_overlap(
-    written: Iterable[tuple[str, Tensor]], read: Iterable[tuple[str, Tensor]]
-) -> tuple[str, str] | None:
+def find_overlap(written: Iterable[tuple[str, Tensor]], read: Iterable[tuple[str, Tensor]]) -> tuple[str, str] | None:
     """The labels of a written tensor and of any other whose address range meets its own."""
     spans = sorted(
         (str(t.device), t.data_ptr(), t.data_ptr() + extent(t) * t.element_size(), is_written, label)

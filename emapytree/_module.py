@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from . import _checkpoint, _swap
+from . import _checkpoint, _export, _swap
 from ._clock import COUNTERS, Clock
 from ._errors import warn
 from ._store import Store
@@ -43,11 +43,14 @@ class StoreModule(nn.Module, Untracked):
         self._clock.collect()
         return _checkpoint.save(self._store, self._clock, self._settings())
 
-    def _check_state(self, state: Mapping[str, Any]) -> _checkpoint.Loaded:
+    def _check_state(self, state: Mapping[str, Any], fixed: str = "") -> _checkpoint.Loaded:
+        """Changed settings draw a warning, except the `fixed` one, which is refused."""
         if not isinstance(state, Mapping):
             raise TypeError(f"state_dict must be what state_dict() returned, but is a {type(state).__name__}.")
         self._before_load()
         loaded = _checkpoint.check(state, self._store, self._settings())
+        if fixed in loaded.changed:
+            raise ValueError(f"{loaded.changed[fixed]}. Resume with the same {fixed}.")
         if loaded.changed:
             warn(f"{'; '.join(loaded.changed.values())}. The settings given here are kept.")
         return loaded
@@ -104,9 +107,11 @@ class StoreModule(nn.Module, Untracked):
             index, path = _checkpoint.parse(attribute)
             if slot := self._store.by_path().get(path):
                 self._settle()
-                return _checkpoint.exported(slot, slot.tensors[index])
-        elif attribute in ("format_version", "settings", *COUNTERS):
-            return self._state()[attribute]
+                return _export.exported(slot, slot.tensors[index])
+        elif attribute in ("format_version", "settings", "history", *COUNTERS) and attribute in (
+            state := self._state()
+        ):
+            return state[attribute]
         return super().__getattr__(attribute)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StoreModule":

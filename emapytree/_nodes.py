@@ -80,6 +80,8 @@ def _mapping(value: Mapping[Any, Any]) -> Node:
             return type(value)(dict(zip(keys, new)))  # type: ignore[call-arg]
         # A shallow copy could share an inner dict with the live mapping, and then overwrite its entries.
         result = copy.deepcopy(value, dict(zip(map(id, children), new)))
+        if getattr(value, "__dict__", None) is value:  # A dict that doubles as its own attributes.
+            result.__dict__ = result  # type: ignore[assignment]
         if isinstance(result, MutableMapping):
             for key, child in zip(keys, new):
                 if result[key] is not child:

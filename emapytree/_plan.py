@@ -40,6 +40,8 @@ class Plan:
     def pair(self, slot: Slot) -> Pair:
         path = slot.paths[0]
         leaf = self.walk.leaves[path]
+        if not all(map(_memory.is_backed, slot.tensors)):
+            raise RuntimeError(f"The average of {path!r} was freed through an alias. Build a new EMAPytree.")
         position = zlib.crc32(path.encode(errors="replace"))
         trained = getattr(leaf, "requires_grad", False)
         return Pair(slot.tensors, _arrays.as_tensor(path, leaf), slot.rule == "average", trained, position)
@@ -51,6 +53,12 @@ class Plan:
     @cached_property
     def work(self) -> Pass:
         return Pass(self.pairs)
+
+    def kernel_names(self) -> set[str]:
+        names = self.work.names()
+        if not self.lasting:
+            self.release()
+        return names
 
     def release(self) -> None:
         """Give back borrowed leaves, once the device has finished reading them."""

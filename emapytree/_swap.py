@@ -79,6 +79,13 @@ class Swap:
             self.restore()
             raise
 
+    def show_originals(self, state: dict[str, Any]) -> None:
+        """In a model's state dict, put the training values where the swapped-in ones are."""
+        originals = {_arrays.identity(leaf): value for _, leaf, value in self.backup}
+        for key, entry in state.items():
+            if isinstance(entry, Tensor) and (value := originals.get(_arrays.identity(entry))) is not None:
+                state[key] = _arrays.like(entry.detach(), value)
+
     def restore(self) -> None:
         ACTIVE.remove(self)
         # Walk again: leaves may have been rebound since, and FSDP2 must drop its gathered averages.

@@ -1,6 +1,5 @@
 """Any tree to `{path: leaf}`, and back."""
 
-
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -150,9 +149,7 @@ class Walk:
             keys += container
         return containers, keys, list(map(dict.get, containers, keys))
 
-    def rebuild(
-        self, leaves: Mapping[str, Any], replace_module: Callable[[str, nn.Module], Any] | None = None
-    ) -> Any:
+    def rebuild(self, leaves: Mapping[str, Any], replace_module: Callable[[str, nn.Module], Any] | None = None) -> Any:
         """A tree like this one with other leaves. What is not a leaf or a container is carried over."""
 
         def build(value: Any, prefix: str) -> Any:

@@ -1,7 +1,7 @@
 """The averaged tree that users call, derived from the store and kept current."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,95 +13,92 @@ from ._store import Store
 from ._tree import Walk
 
 
+class _Kind(NamedTuple):
+    """What a leaf of the view was made from. It can be kept for as long as this stays the same."""
+
+    source: Hashable
+    dtype: torch.dtype
+    array_type: type
+
+
 class View:
     """Mutable leaves alias the store, or are copies written after each update. Immutable ones are remade."""
 
     def __init__(self, store: Store, before_use: Callable[..., None] | None) -> None:
         self.tree: Any = None
+        self.has_snapshots = False
+        self.outdated = False  # Whether the store was written since the snapshots were taken.
         self._store, self._before_use = store, before_use
         self._live: Walk | None = None
         self._leaves: dict[str, Any] = {}
-        self._kinds: dict[str, Hashable] = {}  # What each leaf was made from.
-        self._modules: dict[str, nn.Module] = {}
-        self._architecture: list[tuple[str, type]] = []
+        self._kinds: dict[str, _Kind] = {}
         self._sources: dict[str, Tensor] = {}
+        self._modules: dict[str, nn.Module] = {}
         self._guard: Guard | None = None
         self._aliases: list[Tensor] = []
         self._copies: dict[str, Any] = {}
-        self._versions: list[int] = []
-        self.has_snapshots = False
+        self._versions: dict[str, int] = {}
 
     @torch.inference_mode(False)
     def follow(self, live: Walk) -> None:
         """Match a new walk of the live tree. Leaves and modules that were handed out are changed in place."""
         if live is self._live:
             return
-        slots, device = self._store.by_path(), self._store.slots[0].tensors[0].device
-        leaves, kinds, sources, made = {}, {}, {}, {}
-        for path, leaf in live.leaves.items():
-            if path in slots:
-                source, dtype = slots[path].tensors[0], slots[path].spec.dtype
-                place = source.device
-            elif _arrays.is_inspectable(leaf):
-                source, dtype, place = leaf, leaf.dtype, self._store.device or leaf.device
-            else:
-                leaves[path] = leaf
-                continue
-            sources[path] = source
-            kind = kinds[path] = _memory.identity(source), dtype, type(leaf)
-            if kind in made:
-                leaves[path] = made[kind]
-            elif kind == self._kinds.get(path) and not _arrays.is_immutable(leaf):
-                leaves[path] = made[kind] = self._leaves[path]
-            else:
-                leaves[path] = made[kind] = _arrays.like(leaf, source.detach().to(place, dtype))
-        self._reuse(leaves)
-        architecture = [(prefix, type(module)) for prefix, module in live.modules]
-        changed = kinds != self._kinds or architecture != self._architecture
-
-        def module_for(prefix: str, module: nn.Module) -> nn.Module:
-            old = self._modules.get(prefix)
-            if old is not None and not changed:
-                return old
-            new = clone(prefix, module, leaves, self._store.shared, device)
-            if self._before_use and not isinstance(new, torch.jit.ScriptModule):
-                new.register_forward_pre_hook(self._before_use)
-                new.register_state_dict_pre_hook(self._before_use)
-            if old is not None and type(old) is type(new):
-                old.__dict__ = vars(new.train(old.training))
-                return old
-            return self._modules.setdefault(prefix, new) if old is None else new
-
-        if self._live is None or any(leaves[path] is not self._leaves.get(path) for path in leaves) or changed:
-            tree = live.rebuild(leaves, module_for)
-            # Keep the containers too, unless a leaf outside the modules had to be replaced.
-            if self._live is None or not _same_leaves(Walk(self.tree), Walk(tree)):
-                self.tree = tree
-        self._live, self._leaves, self._kinds, self._sources = live, leaves, kinds, sources
-        self._architecture = architecture
-        self.has_snapshots = any(map(_arrays.is_immutable, leaves.values()))
+        leaves, kinds = self._make_leaves(live)
+        if kinds != self._kinds or self._live is None or _architecture(live) != _architecture(self._live):
+            tree = live.rebuild(leaves, lambda prefix, module: self._copy_module(prefix, module, leaves))
+        else:
+            tree = live.rebuild(leaves, lambda prefix, _: self._modules[prefix])
+        # Keep the containers too, unless one of their leaves had to be replaced.
+        before = Walk(self.tree).leaves
+        if any(before.get(path) is not leaf for path, leaf in Walk(tree).leaves.items()):
+            self.tree = tree
+        self._live, self._leaves, self._kinds = live, leaves, kinds
         self._link()
         self.refresh()
+        self.has_snapshots, self.outdated = any(map(_arrays.is_immutable, leaves.values())), False
 
-    def _reuse(self, leaves: dict[str, Any]) -> None:
-        """Point the tensors already handed out at the new memory, and keep them in place of the new ones."""
-        kept: dict[int, Any] = {}
-        taken = {id(leaf) for leaf in leaves.values()}
-        for path, new in leaves.items():
-            old = self._leaves.get(path)
-            if id(new) not in kept and id(old) not in taken and type(old) is type(new) in _arrays.PLAIN:
-                if old is not None and torch._has_compatible_shallow_copy_type(old, new) and path in self._kinds:
-                    old.data = new
-                    kept[id(new)] = old
-                    taken.add(id(old))
-        leaves.update({path: kept[id(new)] for path, new in leaves.items() if id(new) in kept})
+    def _make_leaves(self, live: Walk) -> tuple[dict[str, Any], dict[str, _Kind]]:
+        slots, leaves, kinds = self._store.by_path(), dict(live.leaves), {}
+        made: dict[_Kind, Any] = {}
+        reused: set[int] = set()
+        for path, leaf in live.leaves.items():
+            if path in slots:
+                source, dtype, device = slots[path].tensors[0], slots[path].spec.dtype, slots[path].tensors[0].device
+            elif _arrays.is_inspectable(leaf):
+                source, dtype, device = leaf, leaf.dtype, self._store.device or leaf.device
+            else:
+                continue
+            self._sources[path] = source
+            kind = kinds[path] = _Kind(_memory.identity(source), dtype, type(leaf))
+            if kind not in made:
+                new = old = self._leaves[path] if path in self._kinds else None
+                if kind != self._kinds.get(path) or _arrays.is_immutable(leaf) or id(old) in reused:
+                    new = _arrays.like(leaf, source.detach().to(device, dtype))
+                    if isinstance(old, Tensor) and id(old) not in reused and _can_become(old, new):
+                        old.data, new = new, old
+                made[kind] = new
+                reused.add(id(new))
+            leaves[path] = made[kind]
+        return leaves, kinds
+
+    def _copy_module(self, prefix: str, module: nn.Module, leaves: dict[str, Any]) -> nn.Module:
+        new = clone(prefix, module, leaves, self._store.shared, self._store.slots[0].tensors[0].device)
+        if self._before_use and not isinstance(new, torch.jit.ScriptModule):
+            new.register_forward_pre_hook(self._before_use)
+            new.register_state_dict_pre_hook(self._before_use)
+        old = self._modules.get(prefix)
+        if old is not None and type(old) is type(new):
+            old.__dict__, new = vars(new.train(old.training)), old
+        self._modules[prefix] = new
+        return new
 
     def _link(self) -> None:
         """Find out which of the view's leaves alias the store. Its user may have cast or rebound any."""
         own = Walk(self.tree)
         self._aliases, self._copies = [], {}
-        for path, source in self._sources.items():
-            leaf = own.leaves.get(path)
+        for path in self._kinds:
+            leaf, source = own.leaves.get(path), self._sources[path]
             if leaf is None or _arrays.describe(path, leaf).shape != source.shape:
                 raise ValueError(
                     f"{path!r} was removed from ema.ema_pytree or reshaped there. Put it back, and make such "
@@ -119,15 +116,13 @@ class View:
     def absorb(self) -> None:
         """Take into the store what was written to copied leaves, as an alias would have passed it on."""
         if self._guard is not None and self._guard.holds():
-            if not self._copies or self._versions == _versions(self._copies):
+            if not self._copies or (now := self._current_versions()) == self._versions:
                 return
-            written = [p for p, a, b in zip(self._copies, self._versions, _versions(self._copies)) if a != b]
+            written = [path for path, version in now.items() if version != self._versions.get(path)]
         else:
-            before = self._leaves
             self._link()
-            self._leaves = {**before, **self._copies}
-            # A leaf that was only cast or moved holds nothing new, and has lost digits.
-            written = [p for p, leaf in self._copies.items() if self._kinds[p][1] == _arrays.describe(p, leaf).dtype]  # type: ignore[index]
+            # A leaf that was only cast holds nothing new, and may have lost digits.
+            written = [p for p, x in self._copies.items() if _arrays.describe(p, x).dtype == self._kinds[p].dtype]
         with torch.inference_mode():
             for path in set(written) - self._store.shared:
                 source = self._sources[path]
@@ -136,16 +131,20 @@ class View:
         self.refresh()
 
     def refresh(self) -> None:
+        self.outdated = True
         for path, leaf in self._copies.items():
             _arrays.write(path, leaf, self._sources[path])
-        self._versions = _versions(self._copies)
+        self._versions = self._current_versions()
         # The fused kernels write behind autograd's back. It must still refuse a stale backward pass.
         torch.autograd.graph.increment_version(self._aliases)
 
+    def _current_versions(self) -> dict[str, int]:
+        return {p: x._version for p, x in self._copies.items() if isinstance(x, Tensor) and not x.is_inference()}
 
-def _versions(leaves: dict[str, Any]) -> list[int]:
-    return [leaf._version if isinstance(leaf, Tensor) and not leaf.is_inference() else 0 for leaf in leaves.values()]
+
+def _architecture(walk: Walk) -> list[tuple[str, type]]:
+    return [(prefix, type(module)) for prefix, module in walk.modules]
 
 
-def _same_leaves(old: Walk, new: Walk) -> bool:
-    return all(old.leaves.get(path) is leaf for path, leaf in new.leaves.items())
+def _can_become(old: Tensor, new: Any) -> bool:
+    return type(old) is type(new) in _arrays.PLAIN and torch._has_compatible_shallow_copy_type(old, new)

@@ -15,16 +15,7 @@ from typing import Any
 
 from . import _errors
 
-__all__ = [
-    "Constant",
-    "Cosine",
-    "Debiased",
-    "HalfLife",
-    "InverseGamma",
-    "NumUpdates",
-    "PowerFunction",
-    "Uniform",
-]
+__all__ = ["Constant", "Cosine", "Debiased", "HalfLife", "InverseGamma", "NumUpdates", "PowerFunction", "Uniform"]
 
 # The part of the NumPy namespace that the formulas use, for Python floats.
 _FLOATS = SimpleNamespace(
@@ -66,9 +57,7 @@ class InverseGamma(_Schedule):
     min_value: float = 0.0
 
     def __post_init__(self) -> None:
-        self._check(
-            beta=_errors.fraction, inv_gamma=_errors.positive, power=_errors.real, min_value=_errors.fraction
-        )
+        self._check(beta=_errors.fraction, inv_gamma=_errors.positive, power=_errors.real, min_value=_errors.fraction)
         if not self.power >= 0:
             raise ValueError(f"power must be at least 0, but is {self.power}.")
         if self.min_value > self.beta:

@@ -31,7 +31,6 @@ if platform.machine() in ("arm64", "aarch64") or "+f16c" in cpu_target.target_co
     _ELEMENTS[torch.float16] = _F16  # Elsewhere LLVM would call a helper that Numba does not link.
 
 
-
 class Fused:
     name = "numba"
     dtypes = tuple(_ELEMENTS)

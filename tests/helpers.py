@@ -1,0 +1,93 @@
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from emapytree import EMAPytree
+from emapytree.schedules import Constant
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def net(width=4):
+    return nn.Sequential(nn.Linear(3, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, 2))
+
+
+def started(tree, decay=0.5, **options):
+    """An average that has made its first update, the copy."""
+    ema = EMAPytree(tree, schedule=Constant(decay), **options)
+    ema.update()
+    return ema
+
+
+def tensors(tree):
+    return tree.state_dict() if isinstance(tree, nn.Module) else tree
+
+
+def copied(tree):
+    return {key: value.detach().clone() for key, value in tensors(tree).items()}
+
+
+@torch.no_grad()
+def shift(tree, amount=None):
+    """Move every tensor of a module or flat dict: by `amount`, or else at random."""
+    for tensor in {t.data_ptr(): t for t in tensors(tree).values()}.values():
+        if tensor.is_floating_point():
+            tensor += torch.rand_like(tensor) if amount is None else amount
+        else:
+            tensor += 1
+
+
+def run(ema, steps):
+    for _ in range(steps):
+        shift(ema.pytree)
+        ema.update()
+
+
+def same(found, expected):
+    torch.testing.assert_close(dict(tensors(found)), dict(tensors(expected)), rtol=0, atol=0, equal_nan=True)
+
+
+def close(found, expected, tolerance=1e-5):
+    torch.testing.assert_close(
+        dict(tensors(found)), dict(tensors(expected)), rtol=tolerance, atol=tolerance, check_dtype=False
+    )
+
+
+class Reference:
+    """A constant-decay average in plain float64. The first update copies."""
+
+    def __init__(self, decay=0.5):
+        self.decay, self.values, self.count = decay, {}, 0
+
+    def update(self, tree):
+        self.count += 1
+        for key, value in copied(tree).items():
+            if value.is_floating_point():
+                value = value.double()
+                value = self.decay * self.values.get(key, value) + (1 - self.decay) * value
+            self.values[key] = value
+
+
+@contextlib.contextmanager
+def refused(ema, error, match):
+    """The block must raise, and leave the average and its counters as they were."""
+    before = copied(ema)
+    with pytest.raises(error, match=match):
+        yield
+    same(ema, before)
+
+
+def python(code, *arguments, timeout=240, **environment):
+    """Run code in a fresh process, and return what it printed."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), **environment}
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result.stdout.strip()

@@ -1,0 +1,100 @@
+import pytest
+import torch
+from torch import nn
+
+from helpers import close, copied, net, refused, run, same, shift, started
+
+pytestmark = pytest.mark.usefixtures("kernel")
+
+
+@pytest.fixture
+def ema():
+    ema = started(net().bfloat16())
+    run(ema, 3)
+    return ema
+
+
+def test_a_swap_restores_the_exact_bits_and_never_writes_the_store(ema):
+    live, state = copied(ema.pytree), copied(ema)
+    with ema.swapped() as model:
+        same(model, ema.weights())
+        same(ema, state)
+        model(torch.ones(2, 3).bfloat16())  # In training mode, so the statistics move.
+    same(ema.pytree, live)
+    same(ema, state)
+
+
+def test_swaps_nest_and_survive_an_exception(ema):
+    live = copied(ema.pytree)
+    with pytest.raises(KeyError), ema.swapped():
+        with ema.swapped():
+            pass
+        same(ema.pytree, ema.weights())
+        raise KeyError
+    same(ema.pytree, live)
+    ema.update()
+
+
+@pytest.mark.parametrize(
+    "call", ["update()", "reset()", "copy_to()", "copy_params_from_pytree_to_ema()", "load_state_dict(state)"]
+)
+def test_nothing_is_fed_the_average_while_swapped(ema, call):
+    with ema.swapped(), refused(ema, RuntimeError, r"inside swapped\(\)"):
+        eval(f"ema.{call}", {"ema": ema, "state": copied(ema)})
+
+
+def test_a_second_average_of_the_same_model_is_protected_too(ema):
+    other, unrelated = started(ema.pytree), started(net())
+    with ema.swapped():
+        unrelated.update()
+        with refused(other, RuntimeError, r"inside swapped\(\)"):
+            other.update()
+
+
+def test_autocast_does_not_hide_a_swap():
+    model, x = nn.Linear(3, 2), torch.ones(3)
+    ema = started(model)
+    run(ema, 1)
+    with torch.autocast("cpu"):
+        raw = model(x)
+        with ema.swapped():
+            assert torch.equal(model(x), ema(x))
+        assert torch.equal(model(x), raw)
+
+
+def test_leaves_rebound_inside_a_swap_are_restored(ema):
+    live = copied(ema.pytree)
+    with ema.swapped():
+        ema.pytree.float()
+    close(ema.pytree, live, 0)
+
+
+def test_values_that_cannot_be_restored_come_with_the_error(ema):
+    live = copied(ema.pytree)
+    with pytest.raises(RuntimeError, match=r"'3\.bias' changed shape") as caught, ema.swapped():
+        ema.pytree[3].bias.data = torch.zeros(9)
+    same({**ema.pytree.state_dict(), **caught.value.weights}, live)
+
+
+@pytest.mark.parametrize("keep", [0, 0.25, 1])
+def test_copy_to_blends_for_good(keep):
+    tree = {"w": torch.zeros(1), "mask": torch.tensor([-torch.inf]), "n": torch.tensor(0)}
+    ema = started(tree)
+    shift(tree, 8)
+    ema.update()
+    ema.copy_to(keep=keep)
+    assert [value.item() for value in tree.values()] == [4 + 4 * keep, -torch.inf, 1]
+    with pytest.raises(ValueError, match="keep"):
+        ema.copy_to(keep=2)
+
+
+def test_copy_to_another_model_makes_it_whole_or_leaves_it_alone():
+    model, other, narrow = net(), net(), net(3)
+    model[0].requires_grad_(False)
+    ema, before = started(model, trainable_only=True), copied(narrow)
+    run(ema, 2)
+    ema.copy_to(other)
+    same(other, ema.weights())
+    with pytest.raises(ValueError, match="shape"):
+        ema.copy_to(narrow)
+    same(narrow, before)
