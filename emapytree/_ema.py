@@ -196,7 +196,7 @@ class EMAPytree(Averager):
             return self._store.tree
         if self._view and self._view.has_snapshots:
             self._settle()
-            if not self._view.outdated:
+            if self._view.snapshots_are_current():
                 return self._view.tree
         walk = self._planned(self._live).walk
         view = self._view or View(self._store, self._overlap.wait if self._overlap else None)

@@ -61,6 +61,8 @@ def _torch(value: Any) -> Node:
 
 def _jax(value: Any) -> Node | None:
     util = sys.modules["jax"].tree_util
+    if hasattr(util, "is_tree_node") and not util.is_tree_node(type(value)):
+        return None  # Opening an iterable that is no node would draw a warning.
     calls = iter([False])  # Only the first thing asked about, the value itself, is opened.
     entries, structure = util.tree_flatten_with_path(value, is_leaf=lambda _: next(calls, True))
     if structure.node_data() is None:

@@ -48,14 +48,17 @@ class Overlap:
                 self._streams[device] = torch.cuda.Stream(device)
             self._streams[device].wait_stream(torch.cuda.current_stream(device))
         job.foreground.run(weights, seed)
+        background, devices = job.background, job.devices
+        if not plan.lasting:
+            self._job = None  # It holds borrowed leaves.
 
         def finish() -> None:
             with contextlib.ExitStack() as stack:
-                for device in job.devices:
+                for device in devices:
                     stack.enter_context(torch.cuda.stream(self._streams[device]))
                 for event in arrivals:
                     event.synchronize()
-                job.background.run(weights, seed)
+                background.run(weights, seed)
                 if then:
                     then()
 

@@ -27,7 +27,7 @@ class View:
     def __init__(self, store: Store, before_use: Callable[..., None] | None) -> None:
         self.tree: Any = None
         self.has_snapshots = False
-        self.outdated = False  # Whether the store was written since the snapshots were taken.
+        self._written = False
         self._store, self._before_use = store, before_use
         self._live: Walk | None = None
         self._leaves: dict[str, Any] = {}
@@ -56,7 +56,11 @@ class View:
         self._live, self._leaves, self._kinds = live, leaves, kinds
         self._link()
         self.refresh()
-        self.has_snapshots, self.outdated = any(map(_arrays.is_immutable, leaves.values())), False
+        self.has_snapshots, self._written = any(map(_arrays.is_immutable, leaves.values())), False
+
+    def snapshots_are_current(self) -> bool:
+        """False once the store has been written, or a snapshot has been donated to a jitted function."""
+        return not self._written and not any(_arrays.is_jax(x) and x.is_deleted() for x in self._leaves.values())
 
     def _make_leaves(self, live: Walk) -> tuple[dict[str, Any], dict[str, _Kind]]:
         slots, leaves, kinds = self._store.by_path(), dict(live.leaves), {}
@@ -131,7 +135,7 @@ class View:
         self.refresh()
 
     def refresh(self) -> None:
-        self.outdated = True
+        self._written = True
         for path, leaf in self._copies.items():
             _arrays.write(path, leaf, self._sources[path])
         self._versions = self._current_versions()
