@@ -1,0 +1,59 @@
+import ast
+import graphlib
+
+import pytest
+
+from helpers import ROOT, python
+
+OPTIONAL = {"jax", "optax", "numba", "lightning", "pytorch_lightning", "transformers", "accelerate", "matplotlib"}
+
+
+def test_a_torch_user_imports_no_optional_package_but_the_kernels():
+    code = """
+import sys, torch, emapytree, emapytree.functional, emapytree.migrate, emapytree.plot
+print(*sys.modules)
+ema = emapytree.EMAPytree(torch.nn.Linear(2, 2), update_every=1, update_after_step=0)
+ema.update(), ema.update(), ema(torch.ones(2))
+emapytree.functional.init(torch.ones(1))
+print(*sys.modules)
+"""
+    assert [OPTIONAL.intersection(line.split()) for line in python(code).splitlines()] == [set(), {"numba"}]
+
+
+@pytest.mark.parametrize(
+    ("statement", "extra"),
+    [
+        ("import emapytree.lightning", "lightning"),
+        ("import emapytree.huggingface", "huggingface"),
+        ("from emapytree import functional; functional.optax_average()", "jax"),
+        ("from emapytree import plot; plot.schedules(lambda t: 0.9, 9)", "plot"),
+    ],
+)
+def test_a_missing_framework_names_its_extra(statement, extra):
+    code = f"""
+import sys
+sys.modules.update(dict.fromkeys({OPTIONAL}))
+try:
+    {statement}
+except ImportError as error:
+    print(error)
+"""
+    assert f"emapytree[{extra}]" in python(code)
+
+
+def test_imports_point_one_way():
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                for alias in node.names:
+                    options = [
+                        base / f"{alias.name}.py",
+                        base / alias.name / "__init__.py",
+                        base.with_suffix(".py"),
+                        base / "__init__.py",
+                    ]
+                    yield next(option for option in options if option.exists())
+
+    graph = {path: set(imported(path)) for path in (ROOT / "emapytree").rglob("*.py")}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)  # It raises on a cycle.
