@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+CORE := numbers schedules ema tree plan view swap checkpoint properties kernels overlap
+
+.PHONY: test test-cuda test-oldest demo bench lint notebooks
+
+test: .venv/dev
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+test-cuda: .venv/dev
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
+	$(BIN)/pytest -m cuda $(ARGS)
+
+# The lower bounds of pyproject.toml. Needs Python 3.10 to 3.12, as in PYTHON=python3.10.
+test-oldest:
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/pip install --quiet torch==2.5.1 optree==0.13.0 numpy==1.26.4 numba==0.60.0 \
+		safetensors==0.7.0 tqdm pytest hypothesis
+	.venv/oldest/bin/python -m pytest $(CORE:%=tests/test_%.py) $(ARGS)
+
+demo: .venv/demo
+	$(BIN)/python notebooks/demo.py
+
+# make bench ARGS="update memory" picks tables. make bench CUDA=1 runs the GPU ones.
+bench: .venv/dev
+	$(BIN)/python benchmarks/run.py $(if $(CUDA),--cuda) $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Refresh the outputs that are stored in the notebooks.
+notebooks: .venv/dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[fast,plot]" scikit-learn
+	touch $@
+
+.venv/dev: pyproject.toml constraints.txt requirements-dev.txt | $(BIN)/python
+	$(PIP) --requirement requirements-dev.txt
+	$(PIP) --no-deps timm
+	touch $@ .venv/demo
