@@ -1,5 +1,6 @@
 """Costs that only a fresh process shows: imports, the first call, and peak memory (which needs Linux)."""
 
+import compileall
 import json
 import os
 import statistics
@@ -46,6 +47,7 @@ def _start_up():
 
 
 def start_up():
+    compileall.compile_dir(Path(__file__).parent.parent / "emapytree", quiet=1)  # As pip does when it installs.
     header("Start-up", "Case", "`import emapytree` after torch", "Construction and two updates")
     with tempfile.TemporaryDirectory() as cache:
         for case, kernel, runs in (

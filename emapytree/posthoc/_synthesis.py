@@ -131,7 +131,7 @@ def sweep(
 
     The options are those of `synthesize`.
     """
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
     widths = [schedules.PowerFunction(sigma_rel).sigma_rel for sigma_rel in sigma_rels]
     if not widths:
