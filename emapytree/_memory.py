@@ -16,7 +16,7 @@ def allocate(requests: Sequence[tuple[Tensor, torch.dtype, torch.device]]) -> li
     """
     sizes = [-(-t.numel() * dtype.itemsize // 64) * 64 * (device.type == "cpu") for t, dtype, device in requests]
     block = None
-    if sum(sizes) >= 2**22 and hasattr(mmap, "MADV_HUGEPAGE"):
+    if sum(sizes) >= 2**20 and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             block = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE)
             block.madvise(mmap.MADV_HUGEPAGE)

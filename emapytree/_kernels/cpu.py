@@ -22,7 +22,7 @@ from .jit import compile_c, pointer
 from .pairs import Pair
 
 BLOCK = 2**15  # Elements that a thread claims at a time. Their live values stay in cache for every average.
-BLOCKS_TO_THREAD = 3
+BLOCKS_TO_THREAD = 4  # For less, waking a second thread costs more than it saves.
 
 # Numba has no half-precision arrays, so two integer types stand for their bits.
 _BF16, _F16 = np.uint16, np.int16
@@ -52,7 +52,7 @@ class Fused:
         # The job: the next free block, the noise offset, the table's address and shape, the weights.
         self._job = (ctypes.c_int64 * (5 + len(targets)))()
         self._where = self._table.ctypes.data, *self._table.shape
-        self._address = ctypes.addressof(self._job)
+        self._address = ctypes.c_void_p(ctypes.addressof(self._job))
         self._pack = struct.Struct(f"5q{len(targets)}d").pack_into
 
     def lerp(self, weights: Sequence[float], seed: int) -> None:
@@ -95,13 +95,15 @@ def _lerp(target: Any, source: Any, weight: float, position: int) -> None:
 @overload(_lerp, inline="never")
 def _choose_loop(target, source, weight, position):  # type: ignore[no-untyped-def]
     real = np.float64 if target.dtype == types.float64 else np.float32
-    largest = np.finfo(real).max
+    largest, stride = np.finfo(real).max, rounding.STRIDE
 
     def loop(target, source, weight, position):  # type: ignore[no-untyped-def]
+        counter = np.uint32(position * stride)  # Stepped in 32 bits, or each vector of counters takes two.
         for i in range(len(target)):
             value = _widen(target[i])
             value = _fma(real(weight), real(_widen(source[i])) - _clamp(value, largest), value)
-            target[i] = _narrow(value, target[i], position + i)
+            target[i] = _narrow(value, target[i], counter)
+            counter = np.uint32(counter + stride)
 
     return loop
 
@@ -134,8 +136,7 @@ def _narrow(context: Any, value: Any, like: Any, counter: Any) -> Any:
             return args[0]
         word, half, single = ir.IntType(32), ir.IntType(16), ir.FloatType()
         dropped = rounding.DROPPED_BITS[torch.bfloat16 if like == types.uint16 else torch.float16]
-        noise = b.mul(b.trunc(args[2], word), word(rounding.STRIDE))
-        noise = b.mul(b.xor(noise, b.lshr(noise, word(16))), word(rounding.MULTIPLIER))
+        noise = b.mul(b.xor(args[2], b.lshr(args[2], word(16))), word(rounding.MULTIPLIER))
         noise = b.lshr(noise, word(32 - dropped))
 
         def with_noise(x: Any) -> Any:
@@ -150,7 +151,7 @@ def _narrow(context: Any, value: Any, like: Any, counter: Any) -> Any:
         rounded = b.bitcast(b.and_(with_noise(b.fadd(args[0], lift)), word(-(2**dropped))), single)
         return b.bitcast(b.fptrunc(b.fsub(rounded, lift), ir.HalfType()), half)
 
-    return like(value, like, types.int64), generate
+    return like(value, like, types.uint32), generate
 
 
 @intrinsic

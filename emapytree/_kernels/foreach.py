@@ -10,7 +10,7 @@ from . import rounding
 from .pairs import Pair, batches
 
 # Elements per batch, which bounds the temporaries. On a CPU they should also stay in cache.
-CPU_BATCH = 2**18
+CPU_BATCH = 2**19
 DEVICE_BATCH = 2**20
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 
@@ -14,6 +16,19 @@ def compile_c(function: Callable[..., Any], signature: str, variant: str = "") -
         return numba.cfunc(signature, cache=True, error_model="numpy")(function)
     except (RuntimeError, OSError, EOFError):  # There is nowhere to write the cache, or it is damaged.
         return numba.cfunc(signature, error_model="numpy")(function)
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """Ask for the cache line at an address. Only a hint: it is harmless whatever the address."""
+
+    def generate(target: Any, builder: Any, signature: Any, args: Any) -> None:
+        byte, word = target.get_value_type(numba.types.voidptr), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], byte), word(0), word(3), word(1)])
+
+    return numba.types.void(numba.types.int64), generate
 
 
 @intrinsic

@@ -1,7 +1,7 @@
 """The guard's check, compiled: it reads dicts and tensors through the C interfaces of Python and torch.
 
-No struct layout is assumed. Tensors are read with torch's stable C shim, and the one offset needed, that of
-the C++ tensor within its Python object, is found by looking.
+Tensors are read with torch's stable C shim. The one offset needed, that of the C++ tensor within its Python
+object, is found by looking.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from numba import carray, types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from .jit import compile_c, pointer
+from .jit import compile_c, pointer, prefetch
 
 _GETTERS = ("data_ptr", "storage_size", "storage_offset", "dtype", "dim", "sizes", "strides")
 
@@ -28,7 +28,7 @@ class Probe:
         self, entries: list[list[Any]], dicts: list[dict[Any, Any]], tensors: list[Tensor], private: list[Tensor]
     ) -> None:
         """Nobody else can reshape a private tensor, so only its storage is looked at."""
-        self._scan, functions, offset = _load()
+        scan, functions, offset = _load()
         self._words = np.concatenate(
             [
                 np.array([len(entries[0]), len(dicts), len(tensors), len(private), 0, *functions], dtype=np.int64),
@@ -38,9 +38,9 @@ class Probe:
                 np.zeros(5 * len(tensors) + 2 * (sum(map(Tensor.dim, tensors)) + len(private)), dtype=np.int64),
             ]
         )
-        self._address = self._words.ctypes.data
-        self._scan(self._address, len(self._words), 1)
-        self.holds = functools.partial(self._scan, self._address, len(self._words), 0)
+        place = self._words.ctypes.data, len(self._words)
+        scan(*place, 1)
+        self.holds = functools.partial(scan, *map(ctypes.c_int64, (*place, 0)))
 
 
 def _ids(objects: Sequence[Any]) -> Any:
@@ -67,17 +67,24 @@ def _scan(address: int, length: int, record: int) -> int:
     entries, dicts, tensors, private = words[0], words[1], words[2], words[3]
     get_item, get_size, getters = words[5], words[6], words[7:14]
     at = 14
+    # The objects are scattered over the heap. Without the prefetches, most of the time goes on waiting for them.
     for _ in range(entries):
+        prefetch(words[min(at + 48, length - 1)])
         if _call(get_item, words[at], words[at + 1]) != words[at + 2]:
             return 0
         at += 3
     for _ in range(dicts):
+        prefetch(words[min(at + 32, length - 1)])
         if _call(get_size, words[at], 0) != words[at + 1]:
             return 0
         at += 2
     handles = words[at : at + tensors + private]
     at += len(handles)
     for index in range(len(handles)):
+        prefetch(handles[min(index + 16, len(handles) - 1)])
+        ahead = carray(pointer(handles[min(index + 8, len(handles) - 1)]), 1, np.int64)[0]
+        for line in range(4):
+            prefetch(ahead + 64 * line)
         dim = 0
         for getter in range(7 if index < tensors else 2):
             words[4] = 0  # The getters answer through this word, and return a nonzero int32 on failure.

@@ -33,7 +33,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_team)
 
 
-def run(work: Callable[[int], None], job: int, most: int) -> None:
+def run(work: Callable[[Any], None], job: ctypes.c_void_p, most: int) -> None:
     """Call `work(job)` at once from up to `most` threads, which share the job out among themselves."""
     count = torch.get_num_threads() if most > 1 else 1
     if count == 1:
