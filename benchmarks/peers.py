@@ -94,9 +94,9 @@ PEERS = {
 }
 
 
-def updates(model, store):
+def updates(model, store, names=PEERS):
     """Every peer's update. Only timm rounds stochastically, so only it is right with a bfloat16 average."""
-    names = ["timm"] if store == torch.bfloat16 else PEERS
+    names = ["timm"] if store == torch.bfloat16 else names
     for name in names:
         _verify(name, next(model.parameters()).dtype, store)
     return {name: PEERS[name](model, store)[0] for name in names}

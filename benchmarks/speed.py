@@ -1,5 +1,7 @@
 """The time of `update()` beside the peers', alone and within a training step."""
 
+import random
+import statistics
 import tempfile
 import time
 
@@ -32,41 +34,34 @@ def update(device="cpu"):
             workload.name,
             f"{duration(times[best])} ({best})",
             *(cell for k in ("auto", "foreach") for cell in (duration(times[k]), f"{times[best] / times[k]:.2f}")),
-            f"{rate / peak:.0%} of {peak / 1e9:.0f} GB/s" if moved > 2**28 else "in cache",
+            f"{rate / peak:.0%} of {peak / 1e9:.0f} GB/s" if moved > 2**28 else "-",
         )
         del calls
 
 
 def training_step():
-    header("A whole training step", "Workload", "No average", "With emapytree", "With timm", "Next step alone")
-    inputs = {0: (1, 32, 768), 3: (8, 32, 128), 5: (256, 17)}
-    for index, shape in inputs.items():
-        _training_step(workloads.CPU[index], torch.randn(shape))
+    """Updates between real steps, with cold caches, and what each leaves behind for the step after it."""
+    header("Within training", "Workload", "Step", "Update", "timm's update", "Step and update", "Step after an update")
+    for index, shape, rounds in ((0, (1, 32, 768), 40), (3, (8, 32, 128), 100), (5, (256, 17), 2000)):
+        _training_step(workloads.CPU[index], torch.randn(shape), rounds)
 
 
-def _training_step(workload, batch):
-
+def _training_step(workload, batch, rounds):
     model = workload.model()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    averages = {
-        "none": lambda: None,
-        "ours": peers.ours(model).update,
-        "timm": peers.PEERS["timm"](model, torch.float32)[0],
-    }
-    alone = {name: [] for name in averages}
-
-    def step(name):
-        averages[name]()
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-        alone[name].append(time.perf_counter() - start)
-
-    times = interleaved({name: lambda name=name: step(name) for name in averages}, rounds=31, burst=0.1)
-    after, plain = (torch.tensor(alone[name]).median() for name in ("ours", "none"))
-    extra = (f"{times[name] / times['none'] - 1:+.1%}" for name in ("ours", "timm"))
-    row(workload.name, duration(times["none"]), *extra, f"{after / plain - 1:+.1%}")
+    updates = {"none": lambda: None, "ours": peers.ours(model).update, **peers.updates(model, torch.float32, ["timm"])}
+    samples, order = {name: [] for name in updates}, random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(updates), len(updates)):
+            start = time.perf_counter()
+            updates[name]()
+            middle = time.perf_counter()
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+            samples[name].append((middle - start, time.perf_counter() - middle))
+    (_, plain), (ours, after), (timm, _) = (map(statistics.median, zip(*times)) for times in samples.values())
+    row(workload.name, *map(duration, (plain, ours, timm)), *(f"{t / plain - 1:+.1%}" for t in (ours + after, after)))
 
 
 def posthoc():
@@ -115,7 +110,7 @@ def jitted():
                 "optax": looped(theirs.init(tree), lambda state, tree: theirs.update(tree, state)[1]),
                 "ours": looped(functional.init(tree), lambda s, tree: functional.update(s, tree, schedule=schedule)),
             },
-            rounds=31,
+            rounds=101,
         )
         row(workload.name, *map(duration, times.values()), f"{times['optax'] / times['ours']:.2f}")
 

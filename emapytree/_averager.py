@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import _errors, _swap, _tree
@@ -81,6 +82,8 @@ class Averager(StoreModule):
 
     def update(self, pytree: Any = None) -> None:
         """Count a step, and apply it if it is due. A tree passed here becomes the live tree."""
+        if torch.compiler.is_compiling():  # Step out of the trace: the plan works on real memory.
+            return torch.compiler.disable(Averager.update)(self, pytree)  # type: ignore[no-any-return]
         clock = self._clock
         if clock.lent or _swap.ACTIVE or (self._overlap and self._overlap.error):
             self._ready("update")
@@ -235,5 +238,5 @@ class Averager(StoreModule):
             finally:
                 self._overlap.resting = set()
 
-        self._hooks.append(StepHook(optimizer, after, before))
+        self._hooks.append(StepHook(optimizer, after, before, on_remove=self._settle))
         return self._hooks[-1]

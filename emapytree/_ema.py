@@ -191,6 +191,9 @@ class EMAPytree(Averager):
     @property
     def ema_pytree(self) -> Any:
         """The averaged tree, with the live tree's structure, array types and dtypes."""
+        return (torch.compiler.disable(self._averaged_tree) if torch.compiler.is_compiling() else self._averaged_tree)()
+
+    def _averaged_tree(self) -> Any:
         if isinstance(self._store, SuppliedStore):
             self._settle()
             return self._store.tree

@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 
@@ -16,24 +18,38 @@ def innermost(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+def _open_steps(optimizer: Optimizer) -> int:
+    """How many calls of step() are under way. A subclass that calls super().step() runs the hooks twice."""
+    frame: FrameType | None = sys._getframe()
+    count = 0
+    while frame is not None:
+        if frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == Optimizer.__module__:
+            count += frame.f_locals.get("self") is optimizer
+        frame = frame.f_back
+    return count
+
+
 class StepHook:
     """Calls `before` ahead of each step and `after` once it has really happened, until removed."""
 
-    def __init__(self, optimizer: Any, after: Callable[[], None], before: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self,
+        optimizer: Any,
+        after: Callable[[], None],
+        before: Callable[[], None] = lambda: None,
+        on_remove: Callable[[], None] = lambda: None,
+    ) -> None:
         self.optimizer = innermost(optimizer)
-        self._after = after
-        self._handles = [self.optimizer.register_step_post_hook(self._stepped)]
-        if before is not None:
-            self._handles.append(self.optimizer.register_step_pre_hook(lambda *_: before()))
+        self._after, self._on_remove = after, on_remove
+        # A compiled optimizer step must call the hooks, not trace them.
+        self._handles = [
+            self.optimizer.register_step_pre_hook(torch.compiler.disable(lambda *_: before())),
+            self.optimizer.register_step_post_hook(torch.compiler.disable(self._stepped)),
+        ]
 
     def _stepped(self, optimizer: Optimizer, *_: Any) -> None:
-        # A subclass that calls super().step() runs the hooks twice. Only the outer call counts.
-        wrapper = sys._getframe(1)
-        frame = wrapper.f_back
-        while frame is not None:
-            if frame.f_code is wrapper.f_code and frame.f_locals.get("self") is optimizer:
-                return
-            frame = frame.f_back
+        if _open_steps(optimizer) > 1:
+            return
         # GradScaler calls a fused optimizer even for a step that it skips, and tells it through this.
         found_inf = getattr(optimizer, "found_inf", None)
         if found_inf is None or not found_inf:
@@ -46,6 +62,7 @@ class StepHook:
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
+        self._on_remove()
 
     def __enter__(self) -> "StepHook":
         return self

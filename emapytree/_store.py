@@ -143,7 +143,13 @@ class Store:
             dtype = self._storage_dtype(slot.rule, spec.dtype, held.dtype)
             # The fused kernels need both sides laid out alike, after a switch to channels_last too.
             relay = type(live) in _arrays.PLAIN and live.stride() != held.stride() and _memory.dense_alike([live])
-            if relay or device != held.device or dtype != held.dtype:
+            aliased = type(live) in _arrays.PLAIN and held.numel() and live.data_ptr() == held.data_ptr()
+            if aliased:
+                _errors.warn(
+                    f"{name(slot.paths[0])} was made to share memory with its average, so training wrote to both. "
+                    f"They are apart again. To put the average into the model, use copy_to() or swapped()."
+                )
+            if aliased or relay or device != held.device or dtype != held.dtype:
                 layout = live if relay else held
                 slot.tensors = [
                     torch.empty_strided(spec.shape, layout.stride(), dtype=dtype, device=device).copy_(tensor)

@@ -36,6 +36,8 @@ class SuppliedStore(Store):
         return Walk(self.tree, self._iterators)
 
     def add(self, walk: Walk) -> None:
+        if self.slots:
+            raise ValueError("Leaves cannot be added to a supplied ema_pytree. Leave that option out.")
         super().add(walk)
         # Where the caller's tree has a tensor of its own for a shared leaf, only copying keeps it current.
         own = self.walk().leaves

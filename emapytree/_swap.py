@@ -15,8 +15,8 @@ from ._tree import Walk
 ACTIVE: list["Swap"] = []  # So that no average, of whatever owner, is fed swapped-in weights.
 
 
-def destinations(walk: Walk, store: Store) -> list[tuple[str, Any, Slot]]:
-    """Each distinct leaf of a checked tree with the slot to write there, or an error if one cannot be."""
+def destinations(walk: Walk, store: Store) -> list[tuple[list[str], Any, Slot]]:
+    """Each distinct leaf of a checked tree with its paths and the slot to write there, or an error if one cannot be."""
     slots = store.by_path()
     found = []
     for paths in group(slots, lambda path: _arrays.identity(walk.leaves[path])):
@@ -32,7 +32,7 @@ def destinations(walk: Walk, store: Store) -> list[tuple[str, Any, Slot]]:
                 f"{names(paths)} are one tied tensor, but their averages differ. Tie weights before building "
                 f"the EMAPytree, or call reset()."
             )
-        found.append((paths[0], leaf, slot))
+        found.append((paths, leaf, slot))
     return found
 
 
@@ -47,7 +47,7 @@ def write(values: Iterable[tuple[str, Any, Tensor]]) -> None:
 def blend(walk: Walk, store: Store, keep: float) -> None:
     values = []
     # All are computed before any is written, since leaves may overlap.
-    for path, leaf, slot in destinations(walk, store):
+    for (path, *_), leaf, slot in destinations(walk, store):
         value = slot.tensors[0]
         if keep and slot.rule == "average":
             live = _arrays.as_tensor(path, leaf).detach().to(value.device)
@@ -66,22 +66,21 @@ class Swap:
         self.owner, self._walk = owner, walk
         targets = destinations(walk, store)
         with torch.inference_mode(False):
-            self.backup = [
-                (path, leaf, _arrays.as_tensor(path, leaf).detach().to(slot.tensors[0].device, copy=True))
-                for path, leaf, slot in targets
+            self._backup = [
+                (paths, leaf, _arrays.as_tensor(paths[0], leaf).detach().to(slot.tensors[0].device, copy=True))
+                for paths, leaf, slot in targets
             ]
-        self._tied = group(store.by_path(), lambda path: _arrays.identity(walk.leaves[path]))
-        self.leaves = {id(walk.leaves[path]) for paths in self._tied for path in paths}
+        self.leaves = {id(walk.leaves[path]) for paths, _, _ in targets for path in paths}
         ACTIVE.append(self)
         try:
-            write((path, leaf, slot.tensors[0]) for path, leaf, slot in targets)
+            write((paths[0], leaf, slot.tensors[0]) for paths, leaf, slot in targets)
         except BaseException:
             self.restore()
             raise
 
     def show_originals(self, state: dict[str, Any]) -> None:
         """In a model's state dict, put the training values where the swapped-in ones are."""
-        originals = {_arrays.identity(leaf): value for _, leaf, value in self.backup}
+        originals = {_arrays.identity(leaf): value for _, leaf, value in self._backup}
         for key, entry in state.items():
             if isinstance(entry, Tensor) and (value := originals.get(_arrays.identity(entry))) is not None:
                 state[key] = _arrays.like(entry.detach(), value)
@@ -93,8 +92,8 @@ class Swap:
         with contextlib.suppress(ValueError, TypeError):
             now = Walk(self._walk.tree, self._walk.iterators).leaves
         values, lost = [], []
-        for paths, (path, original, value) in zip(self._tied, self.backup):
-            leaves = [original, *(now[alias] for alias in paths if alias in now)]
+        for paths, original, value in self._backup:
+            path, leaves = paths[0], [original, *(now[alias] for alias in paths if alias in now)]
             for leaf in {id(leaf): leaf for leaf in leaves}.values():
                 if _fits(path, leaf, value):
                     values.append((path, leaf, value))

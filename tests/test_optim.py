@@ -36,6 +36,7 @@ class Nested(torch.optim.SGD):
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.LBFGS, Nested])
 def test_attach_updates_once_per_step_until_removed(kind):
     model, reference = net(), Reference()
+    torch.optim.SGD(model.parameters())  # A class runs hooks only once it has had an instance.
     ema, optimizer = EMAPytree(model, **OPTIONS), kind(model.parameters(), 0.1)
     handle = ema.attach(optimizer)
     assert ema.attach(optimizer) is handle
@@ -48,6 +49,18 @@ def test_attach_updates_once_per_step_until_removed(kind):
     ema.attach(optimizer)
     train(model, optimizer)
     assert ema.step == 4
+
+
+def test_a_compiled_optimizer_step_counts_once():
+    model, reference = nn.Linear(3, 1), Reference()
+    ema, optimizer = EMAPytree(model, **OPTIONS), torch.optim.Adam(model.parameters(), 0.1)
+    ema.attach(optimizer)
+    step = torch.compile(optimizer.step, backend="eager")
+    for _ in range(4):
+        backward(model)
+        step()
+        reference.update(model)
+    close(ema.weights(), reference.values)
 
 
 @pytest.mark.parametrize("fused", [False, True])

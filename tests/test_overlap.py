@@ -86,6 +86,17 @@ def test_attached_it_snapshots_only_what_changes_between_steps(slow, clamped):
     assert len(overlapped._overlap._job.snapshots) == 3 + clamped
 
 
+def test_removing_the_hook_waits_for_the_update_that_relies_on_it(slow):
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    averages = [started(model), started(model, overlap=True)]
+    with averages[0].attach(optimizer), averages[1].attach(optimizer):
+        for _ in range(3):
+            train(model, optimizer)
+    train(model, optimizer)
+    same(*averages)
+
+
 def test_a_surprise_write_between_attached_steps_is_reported(slow):
     model = net()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

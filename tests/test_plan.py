@@ -127,6 +127,35 @@ def test_a_store_freed_through_an_alias_is_an_error_and_not_a_crash():
         ema.update()
 
 
+def test_a_live_leaf_that_is_pointed_at_its_average_is_separated_with_a_warning():
+    tree = {"w": torch.zeros(1)}
+    ema = planned(tree)
+    tree["w"].data = ema.ema_pytree["w"].data
+    with pytest.warns(UserWarning, match="'w' was made to share memory"):
+        ema.update()
+    tree["w"] += 2
+    ema.update()
+    assert (tree["w"], ema()["w"]) == (2, 1)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_compiled_step_may_update_and_call_the_average():
+    model, reference, x = nn.Linear(3, 2), Reference(), torch.ones(3)
+    ema = planned(model)
+    reference.update(model)
+
+    @torch.compile(backend="eager")
+    def step():
+        ema.update()
+        return ema(x)
+
+    for _ in range(4):
+        shift(model)
+        output = step()
+        reference.update(model)
+    close({"y": output}, {"y": reference.values["weight"].sum(1) + reference.values["bias"]})
+
+
 def test_weights_that_are_untied_get_separate_averages():
     tied = torch.zeros(1)
     tree = {"a": tied, "b": tied}
