@@ -95,7 +95,15 @@ def jitted():
 
     from emapytree import functional, schedules
 
-    header("A jitted update, state donated", "Workload", "optax.ema", "functional.update", "Ratio")
+    header(
+        "A jitted update, state donated",
+        "Workload",
+        "functional.update",
+        "optax, state only",
+        "Ratio",
+        "optax, with its output",
+        "Ratio",
+    )
     theirs, schedule = optax.ema(peers.DECAY), schedules.Debiased(peers.DECAY)
     for workload in (workloads.CPU[0], workloads.CPU[3], workloads.CPU[5]):
         tree = {path: jax.numpy.array(p.numpy()) for path, p in workload.model().state_dict().items()}
@@ -104,15 +112,16 @@ def jitted():
             compiled, box = jax.jit(step, donate_argnums=0), [state]
             return lambda: box.append(jax.block_until_ready(compiled(box.pop(), tree)))
 
-        times = interleaved(
-            {
-                # Only the state is returned, so XLA drops optax's debiased output and both write once.
-                "optax": looped(theirs.init(tree), lambda state, tree: theirs.update(tree, state)[1]),
-                "ours": looped(functional.init(tree), lambda s, tree: functional.update(s, tree, schedule=schedule)),
-            },
-            rounds=101,
-        )
-        row(workload.name, *map(duration, times.values()), f"{times['optax'] / times['ours']:.2f}")
+        calls = {
+            "ours": looped(
+                functional.init(tree), lambda state, tree: functional.update(state, tree, schedule=schedule)
+            ),
+            # With only the state returned, XLA drops the debiased average, and both write the tree once.
+            "state": looped(theirs.init(tree), lambda state, tree: theirs.update(tree, state)[1]),
+            "output": looped(theirs.update(tree, theirs.init(tree)), lambda last, tree: theirs.update(tree, last[1])),
+        }
+        ours, *others = interleaved(calls, rounds=101).values()
+        row(workload.name, duration(ours), *(cell for t in others for cell in (duration(t), f"{t / ours:.2f}")))
 
 
 def scaling():
