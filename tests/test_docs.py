@@ -1,0 +1,64 @@
+"""Every example runs: in the README, the docs, the docstrings, the notebooks and the demo."""
+
+import doctest
+import importlib
+import re
+
+import nbclient
+import nbformat
+import pytest
+
+from helpers import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TORCHRUN = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+
+
+def examples(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order_without_a_warning(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = f"import warnings\nwarnings.filterwarnings('error', 'emapytree')\n{examples(page)}\nprint('finished')"
+    assert python(code, **(TORCHRUN if "torchrun" in page.read_text() else {})).endswith("finished")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [path for path in sorted((ROOT / "emapytree").rglob("*.py")) if ">>>" in path.read_text()],
+    ids=lambda p: p.name,
+)
+def test_docstring_examples(path):
+    result = doctest.testmod(importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts)))
+    assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_and_draws(path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Tests run side by side, and idle threads spin.
+    notebook = nbclient.NotebookClient(nbformat.read(path, 4), timeout=300).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not [output for output in outputs if "emapytree:" in output.get("text", "")]
+
+
+def test_the_demos_average_beats_its_raw_weights(tmp_path):
+    code = f"import runpy; runpy.run_path({str(ROOT / 'notebooks' / 'demo.py')!r}, run_name='__main__')"
+    printed = python(code, tmp_path / "demo.png", OMP_NUM_THREADS="1")
+    raw, averaged = map(float, re.findall(r"loss ([\d.]+)", printed))
+    assert averaged < raw
+    assert "kernel=numba" in printed
+    assert (tmp_path / "demo.png").stat().st_size
