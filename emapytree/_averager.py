@@ -82,7 +82,7 @@ class Averager(StoreModule):
 
     def update(self, pytree: Any = None) -> None:
         """Count a step, and apply it if it is due. A tree passed here becomes the live tree."""
-        if torch.compiler.is_compiling():  # Step out of the trace: the plan works on real memory.
+        if torch.compiler.is_dynamo_compiling():  # Step out of the trace: the plan works on real memory.
             return torch.compiler.disable(Averager.update)(self, pytree)  # type: ignore[no-any-return]
         clock = self._clock
         if clock.lent or _swap.ACTIVE or (self._overlap and self._overlap.error):

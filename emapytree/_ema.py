@@ -97,6 +97,9 @@ class EMAPytree(Averager):
         self.allow_different_devices = allow_different_devices
         if isinstance(store, SuppliedStore):
             store.freeze()
+            if self._overlap:
+                for _, module in store.walk().modules:
+                    self._overlap.hold_up(module)
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute in _SCALARS:
@@ -191,7 +194,9 @@ class EMAPytree(Averager):
     @property
     def ema_pytree(self) -> Any:
         """The averaged tree, with the live tree's structure, array types and dtypes."""
-        return (torch.compiler.disable(self._averaged_tree) if torch.compiler.is_compiling() else self._averaged_tree)()
+        return (
+            torch.compiler.disable(self._averaged_tree) if torch.compiler.is_dynamo_compiling() else self._averaged_tree
+        )()
 
     def _averaged_tree(self) -> Any:
         if isinstance(self._store, SuppliedStore):
@@ -202,7 +207,7 @@ class EMAPytree(Averager):
             if self._view.snapshots_are_current():
                 return self._view.tree
         walk = self._planned(self._live).walk
-        view = self._view or View(self._store, self._overlap.wait if self._overlap else None)
+        view = self._view or View(self._store, self._overlap.hold_up if self._overlap else None)
         view.follow(walk)
         if view is not self._view:
             self._view = view

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._errors import names, warn
 from ._kernels import Pair, Pass, staging
@@ -67,6 +67,12 @@ class Overlap:
             self._thread.start()
         else:
             finish()
+
+    def hold_up(self, module: nn.Module) -> None:
+        """Make a module that runs on the store wait for the update in flight, however it is reached."""
+        if not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_pre_hook(self.wait)
+            module.register_state_dict_pre_hook(self.wait)
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:

@@ -24,11 +24,11 @@ class _Kind(NamedTuple):
 class View:
     """Mutable leaves alias the store, or are copies written after each update. Immutable ones are remade."""
 
-    def __init__(self, store: Store, before_use: Callable[..., None] | None) -> None:
+    def __init__(self, store: Store, on_copy: Callable[[nn.Module], None] | None) -> None:
         self.tree: Any = None
         self.has_snapshots = False
         self._written = False
-        self._store, self._before_use = store, before_use
+        self._store, self._on_copy = store, on_copy
         self._live: Walk | None = None
         self._leaves: dict[str, Any] = {}
         self._kinds: dict[str, _Kind] = {}
@@ -88,9 +88,8 @@ class View:
 
     def _copy_module(self, prefix: str, module: nn.Module, leaves: dict[str, Any]) -> nn.Module:
         new = clone(prefix, module, leaves, self._store.shared, self._store.slots[0].tensors[0].device)
-        if self._before_use and not isinstance(new, torch.jit.ScriptModule):
-            new.register_forward_pre_hook(self._before_use)
-            new.register_state_dict_pre_hook(self._before_use)
+        if self._on_copy:
+            self._on_copy(new)
         old = self._modules.get(prefix)
         if old is not None and type(old) is type(new):
             old.__dict__, new = vars(new.train(old.training)), old

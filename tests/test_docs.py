@@ -18,7 +18,7 @@ def examples(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order_without_a_warning(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = f"import warnings\nwarnings.filterwarnings('error', 'emapytree')\n{examples(page)}\nprint('finished')"

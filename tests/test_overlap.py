@@ -71,6 +71,15 @@ def test_every_read_waits(slow, read):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+def test_a_supplied_teacher_waits_when_it_is_called_directly(slow):
+    model, teachers, outputs = net(), [net(), net()], []
+    for teacher, overlap in zip(teachers, (False, True)):
+        ema = started(model, ema_pytree=teacher, overlap=overlap)
+        outputs.append(teacher(torch.ones(2, 3)))
+        assert ema.step == 1
+    assert torch.equal(*outputs)
+
+
 @pytest.mark.parametrize("clamped", [False, True])
 def test_attached_it_snapshots_only_what_changes_between_steps(slow, clamped):
     model = net()
