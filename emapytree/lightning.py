@@ -67,6 +67,20 @@ class EMACallback(_callback.Callback, *_BASES):  # type: ignore[misc]
             self.ema.load_state_dict(self._loaded["ema"])
         self._loaded, self._prepared = None, True
 
+    def on_fit_start(self, trainer: Any, module: nn.Module) -> None:
+        """Warn now of settings that would lose the average, while the run is still cheap to restart."""
+        savers = trainer.checkpoint_callbacks
+        if any(getattr(saver, "save_weights_only", False) for saver in savers):
+            warn(
+                "a ModelCheckpoint has save_weights_only=True, so its files will hold the raw weights and no average. "
+                "Set it to False, and export with averaged_weights()."
+            )
+        if not savers and hasattr(trainer.strategy.launcher, "_start_method"):
+            warn(
+                "this strategy trains in worker processes, and the average ends with them unless it is saved. "
+                "Add a ModelCheckpoint, or use strategy='ddp'."
+            )
+
     def on_train_start(self, trainer: Any, module: nn.Module) -> None:
         self._prepare(trainer, module)
         self._watch(trainer.optimizers)

@@ -1,4 +1,5 @@
 import importlib
+import warnings
 
 import pytest
 import torch
@@ -139,6 +140,32 @@ def test_a_checkpoint_at_any_moment_has_both_sets_of_weights(pl, moment, tmp_pat
             averaged_weights(path)
     else:
         close(averaged_weights(path), reference.values)
+
+
+def test_a_saver_that_drops_the_average_is_reported_before_training(pl, tmp_path):
+    def fit(weights_only):
+        saver = pl.callbacks.ModelCheckpoint(tmp_path / str(weights_only), save_weights_only=weights_only)
+        run, _ = trainer(pl, saver, enable_checkpointing=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "emapytree")
+            try:
+                run.fit(module(pl), data())
+            except UserWarning as warning:
+                return run.global_step, "save_weights_only" in str(warning)
+        return run.global_step, False
+
+    assert fit(weights_only=True) == (0, True)
+    assert fit(weights_only=False) == (10, False)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "saved", "lost"),
+    [("ddp_spawn", False, True), ("ddp_fork", False, True), ("ddp_spawn", True, False), ("ddp", False, False)],
+)
+def test_an_average_that_would_end_with_the_workers_is_reported(pl, strategy, saved, lost, recwarn):
+    run, callback = trainer(pl, devices=2, strategy=strategy, enable_checkpointing=saved)
+    callback.on_fit_start(run, module(pl))
+    assert any("worker processes" in str(warning.message) for warning in recwarn) == lost
 
 
 def test_resuming_within_an_epoch_is_bit_exact(pl, tmp_path):
