@@ -20,6 +20,8 @@ class StoreModule(nn.Module, Untracked):
     Registered buffers would be cast by a parent's `.half()` and broadcast by DDP at every forward.
     """
 
+    _metadata_keys: tuple[str, ...] = ("format_version", "settings", *COUNTERS)
+
     def __init__(self, store: Store) -> None:
         super().__init__()
         self._store = store
@@ -108,10 +110,8 @@ class StoreModule(nn.Module, Untracked):
             if slot := self._store.by_path().get(path):
                 self._settle()
                 return _export.exported(slot, slot.tensors[index])
-        elif attribute in ("format_version", "settings", "history", *COUNTERS) and attribute in (
-            state := self._state()
-        ):
-            return state[attribute]
+        elif attribute in self._metadata_keys:
+            return self._state()[attribute]
         return super().__getattr__(attribute)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StoreModule":

@@ -7,6 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from emapytree import EMAPytree, PostHocEMA, _files, plot, posthoc
 from emapytree.schedules import Constant, PowerFunction, Uniform
@@ -161,6 +162,13 @@ def tracked(folder, steps, value, state=None):
     for _ in range(steps):
         tracker.update()
     return tracker
+
+
+def test_distributed_state_dict_helpers_carry_the_history(tmp_path):
+    saved, fresh = (nn.ModuleDict({"tracker": tracked(tmp_path, steps, 1.0)}) for steps in (15, 0))
+    set_model_state_dict(fresh, get_model_state_dict(saved))
+    same(fresh, saved)
+    assert fresh.tracker.synthesize(0.1, step=10).step == 10
 
 
 def test_a_resumed_run_that_repeats_itself_is_one_history(tmp_path):
