@@ -25,6 +25,15 @@ class Snapshot(NamedTuple):
     history: list[str]  # The names of the run's earlier snapshots.
 
 
+def prefix(step: int) -> str:
+    """A snapshot's name, up to its digest."""
+    return f"step-{step:09d}-"
+
+
+def step_of(name: str) -> int:
+    return int(name.split("-")[1])
+
+
 def file(folder: Path, name: str) -> Path:
     return folder / f"{name}{SUFFIX}"
 
