@@ -1,0 +1,167 @@
+"""The runs behind tests/fixtures/release-*: how each is started, and how it goes on.
+
+A release writes its fixtures once, and test_released.py makes every later one continue them:
+
+    PYTHONPATH=<checkout of the release> python tests/release.py tests/fixtures/release-<version>
+"""
+
+import importlib
+import inspect
+import json
+import pickle
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from emapytree import EMAOptimizer, EMAPytree, PostHocEMA
+from emapytree.schedules import Constant, Debiased
+
+X = torch.linspace(-1, 1, 12).reshape(4, 3)
+MODULES = ["", ".schedules", ".functional", ".posthoc", ".migrate", ".plot", ".lightning", ".huggingface"]
+
+
+def net():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 2))
+
+
+def special():
+    """A model with state that is not a weight."""
+    from torch.nn.utils import parametrizations, prune
+
+    model = net()
+    parametrizations.spectral_norm(model[0])
+    prune.l1_unstructured(model[3], "weight", 0.5)
+    return model
+
+
+@torch.no_grad()
+def advance(average, steps=3):
+    """Steps that depend on nothing but the weights. Returns the state after them."""
+    ema = getattr(average, "ema", average)
+    tree = ema.pytree
+    for _ in range(steps):
+        for parameter in tree.parameters() if isinstance(tree, nn.Module) else tree.values():
+            parameter.mul_(0.75).add_(0.25)
+        average.step() if isinstance(average, EMAOptimizer) else ema.update()
+    return {key: value.clone() for key, value in ema.state_dict().items()}
+
+
+def averages():
+    frozen, parent = net().bfloat16(), net()
+    frozen[0].requires_grad_(False)
+    parent.ema = EMAPytree(parent, schedule=Constant(0.5))
+    return {
+        "plain": EMAPytree(net(), beta=0.9, update_after_step=2, update_every=2),
+        "rounded": EMAPytree(frozen, schedule=Debiased(0.9), dtype=torch.bfloat16, trainable_only=True),
+        "supplied": EMAPytree(net(), net().double(), coerce_dtype=True, schedule=Constant(0.5)),
+        "overlapped": EMAPytree(net(), schedule=Constant(0.5), overlap=True, rules={"*.running_*": "copy"}),
+        "supplied-overlapped": EMAPytree(net(), net(), schedule=Constant(0.5), overlap=True, on_nonfinite="skip"),
+        "inside-its-model": parent.ema,
+        "optimizer": EMAOptimizer(torch.optim.SGD(net().named_parameters(), 0.1), schedule=Constant(0.5)),
+        "posthoc": PostHocEMA(net(), "/", snapshot_every=1000),
+    }
+
+
+def fit_lightning(steps, checkpoint=None):
+    import lightning.pytorch as pl
+
+    from emapytree.lightning import EMACallback
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = net()
+
+        def training_step(self, batch, index):
+            return (self.net(batch) - 1).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    callback = EMACallback(schedule=Constant(0.5))
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = pl.Trainer(max_epochs=steps, callbacks=[callback], accelerator="cpu", enable_checkpointing=False, **quiet)
+    trainer.fit(Module(), torch.utils.data.DataLoader(X, 4), ckpt_path=checkpoint)
+    return trainer, callback
+
+
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = net()
+
+    def forward(self, x):
+        return {"loss": (self.net(x) - 1).square().mean()}
+
+
+def fit_trainer(folder, checkpoint=None):
+    from transformers import Trainer, TrainingArguments
+
+    from emapytree.huggingface import EMACallback
+
+    callback = EMACallback(schedule=Constant(0.5))
+    options = {"optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "report_to": [], "disable_tqdm": True}
+    arguments = TrainingArguments(str(folder), max_steps=6, save_steps=3, **options)
+    Trainer(Regression(), arguments, train_dataset=[{"x": row} for row in X], callbacks=[callback]).train(checkpoint)
+    return callback
+
+
+def public_names():
+    """Each public name, with its parameters as [name, kind, whether it has a default] if it is callable."""
+
+    def described(value):
+        if not (inspect.isfunction(value) or inspect.isclass(value)):
+            return None
+        return [[p.name, p.kind.name, p.default is not p.empty] for p in inspect.signature(value).parameters.values()]
+
+    found = {}
+    for module in (importlib.import_module(f"emapytree{suffix}") for suffix in MODULES):
+        for name in module.__all__:
+            value = getattr(module, name)
+            found[f"{module.__name__}:{name}"] = described(value)
+            for base in value.__mro__ if inspect.isclass(value) else ():
+                for member in vars(base) if base.__module__.startswith("emapytree") else ():
+                    if not member.startswith(("_", "on_")):
+                        found[f"{module.__name__}:{name}.{member}"] = described(getattr(value, member))
+    return found
+
+
+def write(folder):
+    from emapytree import huggingface, lightning
+
+    expected = {}
+    for name, average in averages().items():
+        advance(average, 5)
+        int(getattr(average, "ema", average).step)
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(average))
+        expected[name] = advance(average)
+
+    ema = EMAPytree(net(), schedule=Constant(0.5), overlap=True)
+    advance(ema)
+    (folder / "view.pickle").write_bytes(pickle.dumps(ema.ema_pytree))
+    expected["view"] = {"output": ema(X)}
+
+    ema = EMAPytree(special(), schedule=Constant(0.5))
+    expected["special"] = advance(ema)
+
+    for module in (lightning, huggingface):
+        callback = module.EMACallback(schedule=Constant(0.5), update_every=2)
+        (folder / f"{module.__name__.partition('.')[2]}-callback.pickle").write_bytes(pickle.dumps(callback))
+    fit_lightning(3)[0].save_checkpoint(folder / "lightning.ckpt")
+    expected["lightning"] = dict(fit_lightning(6)[1].ema.state_dict())
+    with tempfile.TemporaryDirectory() as scratch:
+        expected["trainer"] = dict(fit_trainer(scratch).ema.state_dict())
+        skipped = shutil.ignore_patterns("training_args.bin", "rng_state.pth")
+        shutil.copytree(Path(scratch) / "checkpoint-3", folder / "checkpoint-3", ignore=skipped)
+    torch.save(expected, folder / "expected.pt")
+    lines = [f"  {json.dumps(name)}: {json.dumps(parameters)}" for name, parameters in sorted(public_names().items())]
+    (folder / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
