@@ -1,12 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-CORE := numbers schedules ema tree plan view swap checkpoint properties kernels overlap
+CORE := numbers schedules ema tree plan view swap checkpoint properties
+HEAVY := $(CURDIR)/.venv/integrations
 
-.PHONY: test test-cuda test-oldest demo bench lint notebooks
+.PHONY: test test-integrations test-simulated test-cuda test-oldest demo bench lint notebooks
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+# Heavy third parties, kept apart so that `make test` never sees them. DeepSpeed needs g++.
+test-integrations: .venv/integrations/installed
+	PYTHONPATH="$(HEAVY)" PATH="$(HEAVY)/bin:$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest tests/integrations $(ARGS)
+
+test-simulated: .venv/dev
+	$(BIN)/pytest --numprocesses 2 tests/simulated $(ARGS)
 
 test-cuda: .venv/dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
@@ -17,7 +25,8 @@ test-oldest:
 	$(PYTHON) -m venv .venv/oldest
 	.venv/oldest/bin/pip install --quiet torch==2.5.1 optree==0.13.0 numpy==1.26.4 numba==0.60.0 \
 		safetensors==0.7.0 tqdm pytest hypothesis
-	.venv/oldest/bin/python -m pytest $(CORE:%=tests/test_%.py) $(ARGS)
+	.venv/oldest/bin/python -m pytest $(CORE:%=tests/test_%.py) \
+		$(patsubst %,tests/internals/test_%.py,kernels overlap torch_private) $(ARGS)
 
 demo: .venv/demo
 	$(BIN)/python notebooks/demo.py
@@ -40,6 +49,11 @@ $(BIN)/python:
 
 .venv/demo: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable ".[fast,plot]" scikit-learn
+	touch $@
+
+.venv/integrations/installed: $(wildcard tests/integrations/requirements-*.txt) | .venv/dev
+	rm -rf "$(HEAVY)"
+	$(PIP) --no-deps --target "$(HEAVY)" $(addprefix --requirement ,$^)
 	touch $@
 
 .venv/dev: pyproject.toml constraints.txt requirements-dev.txt | $(BIN)/python

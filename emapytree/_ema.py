@@ -2,30 +2,33 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _errors, _export, _swap, _tree, schedules
-from ._averager import Averager
-from ._clock import Clock
-from ._errors import warn
-from ._kernels import Pass
-from ._plan import Plan
-from ._store import Store
-from ._supplied import SuppliedStore, resolve
-from ._view import View
+from . import _settings, schedules
+from ._base import arguments
+from ._base.interrupts import despite_interrupts
+from ._engine import Engine
+from ._module import Average
+from ._read import export, swap
+from ._read.view_base import SuppliedView
+from ._store import checkpoint
+from ._store.clock import Clock
+from ._store.store import Store
+from ._store.supplied import SuppliedStore, resolve
+from ._tree import leaves
+from ._tree.walk import materialize
+from ._update.plan import Plan
 
-_SCALARS = ("beta", "inv_gamma", "power", "min_value")
 
-
-class EMAPytree(Averager):
+class EMAPytree(Average):
     """An exponential moving average of a module, or of any nested structure of arrays.
 
     >>> tree = {"w": torch.zeros(2)}
-    >>> ema = EMAPytree(tree, schedule=schedules.Constant(0.75))
+    >>> ema = EMAPytree(tree, schedule=0.75)
     >>> ema.update()  # The first update copies.
     >>> tree["w"] += 1
     >>> ema.update()
@@ -40,17 +43,20 @@ class EMAPytree(Averager):
         update_after_step: The warm-up, during which updates copy. 100, or 0 with a `schedule`.
         update_every: Apply one update in this many. 10, or 1 with a `schedule`.
         coerce_dtype: Allow `ema_pytree` to have other dtypes than the live tree.
-        schedule: A schedule from `emapytree.schedules`, or a function from the step to a decay.
-        dtype: The storage of averaged leaves. At least float32 unless given.
+        schedule: A constant decay, a schedule from `emapytree.schedules`, or a function from the step to a decay.
+        dtype: The storage of averaged leaves. At least float32 unless given. It may be named.
         device: Keep the store here, wherever the live tree goes.
         rules: Globs on paths, each mapped to "average", "copy", "keep" or "share". The first match wins.
         trainable_only: Do not store the parameters that are frozen now.
         on_nonfinite: "propagate", "skip" or "raise", for an update that meets a NaN or a new infinity.
+        on_change: "raise" or "adapt", for a tree whose paths or shapes have changed. See `adapt`.
         overlap: Update in the background while training goes on.
         allow_different_devices: Accepted for ema-pytorch's sake. Devices may always differ.
     """
 
-    schedule: Callable[[int], float]
+    beta, inv_gamma, power, min_value = (_settings.ScheduleField() for _ in range(4))
+    on_change = _settings.Setting(lambda name, value: arguments.choice(name, value, ("raise", "adapt")))
+    decay = _settings.Fixed("Assign ema.schedule, which may be a number, or call ema.update(decay=...).")
 
     def __init__(
         self,
@@ -64,16 +70,18 @@ class EMAPytree(Averager):
         min_value: float | None = None,
         coerce_dtype: bool = False,
         *,
-        schedule: Callable[[int], float] | None = None,
-        dtype: torch.dtype | None = None,
+        schedule: Callable[[int], float] | float | None = None,
+        dtype: torch.dtype | str | None = None,
         device: torch.device | str | int | None = None,
         rules: Mapping[str, str] | None = None,
         trainable_only: bool = False,
         on_nonfinite: str = "propagate",
+        on_change: str = "raise",
         overlap: bool = False,
         allow_different_devices: bool = True,
     ) -> None:
-        scalars = {k: v for k, v in zip(_SCALARS, (beta, inv_gamma, power, min_value)) if v is not None}
+        fields = {"beta": beta, "inv_gamma": inv_gamma, "power": power, "min_value": min_value}
+        scalars = {field: value for field, value in fields.items() if value is not None}
         if schedule is not None and scalars:
             raise ValueError(
                 f"{', '.join(scalars)} cannot be given with schedule, which replaces the default schedule "
@@ -81,137 +89,148 @@ class EMAPytree(Averager):
             )
         warm_up, every = (100, 10) if schedule is None else (0, 1)
         schedule = schedules.InverseGamma(**scalars) if schedule is None else schedules._checked(schedule)
-        coerce_dtype = _errors.flag("coerce_dtype", coerce_dtype)
+        coerce_dtype, overlap = arguments.flag("coerce_dtype", coerce_dtype), arguments.flag("overlap", overlap)
         options: Any = {"rules": rules, "trainable_only": trainable_only, "dtype": dtype, "device": device}
         store = Store(**options) if ema_pytree is None else SuppliedStore(resolve(ema_pytree), coerce_dtype, **options)
         super().__init__(
-            pytree,
-            store,
-            warm_up if update_after_step is None else update_after_step,
-            every if update_every is None else update_every,
-            on_nonfinite,
-            overlap,
+            Engine(pytree, store, [schedule]),
+            update_after_step=warm_up if update_after_step is None else update_after_step,
+            update_every=every if update_every is None else update_every,
+            on_nonfinite=on_nonfinite,
+            on_change=on_change,
+            coerce_dtype=coerce_dtype,
+            allow_different_devices=allow_different_devices,
         )
-        self.schedule = schedule
-        self.coerce_dtype = coerce_dtype
-        self.allow_different_devices = allow_different_devices
-        if isinstance(store, SuppliedStore):
-            store.freeze()
-            if self._overlap:
-                for _, module in store.walk().modules:
-                    self._overlap.hold_up(module)
-
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute in _SCALARS:
-            return getattr(self._inverse_gamma(attribute), attribute)
-        return super().__getattr__(attribute)
+        if isinstance(self._engine.view, SuppliedView):
+            self._engine.view.freeze()
+        self.overlap = overlap
 
     def __setattr__(self, attribute: str, value: Any) -> None:
-        if attribute in _SCALARS:
-            self.schedule = dataclasses.replace(self._inverse_gamma(attribute), **{attribute: value})
-        elif attribute == "schedule":
-            vars(self)["schedule"] = schedules._checked(value)
-        elif attribute in ("pytree", "ema_pytree", "ema_model"):
+        if attribute in ("pytree", "ema_pytree", "ema_model"):  # nn.Module would adopt a module under these names.
             raise AttributeError(f"{attribute} cannot be assigned. Use update(tree) or reset(tree).")
+        if attribute == "coerce_dtype" and isinstance(self._engine.store, SuppliedStore):
+            with self._engine.rewriting(None):
+                self._engine.store.coerce_dtype = value
+        if attribute == "schedule":  # A schedule may be a module too.
+            self._engine.schedules = [schedules._checked(value)]
         else:
-            if attribute == "coerce_dtype" and isinstance(self._store, SuppliedStore):
-                self._store.coerce_dtype, self._plan = value, None
             super().__setattr__(attribute, value)
 
-    def _inverse_gamma(self, attribute: str) -> schedules.InverseGamma:
-        if not isinstance(self.schedule, schedules.InverseGamma):
-            raise AttributeError(
-                f"{attribute} belongs to the default schedule, but this average follows {self.schedule!r}. "
-                f"Read or assign ema.schedule."
-            )
-        return self.schedule
+    @property
+    def schedule(self) -> Callable[[int], float]:
+        """It can be assigned whatever the constructor takes."""
+        return self._engine.schedules[0]
 
-    def _weights(self, t: int, n: int, u: int) -> Sequence[float]:
-        return (schedules._weight(self.schedule, t, n, u),)
-
-    def _settings(self) -> dict[str, str]:
-        schedule: Any = self.schedule
-        label = repr(schedule) if dataclasses.is_dataclass(schedule) else None
-        label = label or getattr(schedule, "__qualname__", type(schedule).__qualname__)
-        return {"schedule": str(label), **super()._settings()}
+    @property
+    def is_averaging(self) -> bool:
+        """False until the warm-up has ended. Before that, the live weights are the ones to evaluate."""
+        return self._engine.is_averaging()
 
     def get_current_decay(self) -> float:
         """The schedule's decay at the current step: 0 during the warm-up."""
-        self._clock.collect()
-        t, n, u = self._clock.counts(self._clock.step, self.update_after_step)
-        return 1.0 - self._weights(t, n, u)[0] if t > 0 else 0.0
+        clock = self._engine.read_back_counters()
+        t, n, u = clock.counts(clock.step, self.update_after_step)
+        return 1.0 - schedules._rate(self.schedule, t, n, u) if t > 0 else 0.0
+
+    def _recorded_settings(self) -> dict[str, str]:
+        schedule: Any = self.schedule
+        label = repr(schedule) if dataclasses.is_dataclass(schedule) else None
+        label = label or getattr(schedule, "__qualname__", type(schedule).__qualname__)
+        return {"schedule": str(label), **super()._recorded_settings()}
+
+    def extra_repr(self) -> str:
+        schedule, decay = self._recorded_settings()["schedule"], self.get_current_decay()
+        return f"schedule={schedule}, decay={decay:.10g}, {super().extra_repr()}"
+
+    # Changing the average.
+
+    def update(self, pytree: Any = None, *, decay: float | None = None) -> None:
+        """Count a step, and apply it if it is due. A tree passed here becomes the live tree.
+
+        `decay` stands in for the schedule's, this once. The first update and those of the warm-up still copy.
+        """
+        if torch.compiler.is_dynamo_compiling():  # Step out of the trace: the plan works on real memory.
+            return torch.compiler.disable(EMAPytree.update)(self, pytree, decay=decay)  # type: ignore[no-any-return]
+        self._engine.update(pytree, None if decay is None else arguments.fraction("decay", decay))
+
+    def adapt(self, pytree: Any = None) -> None:
+        """Accept the live tree as it is now, or this tree as the live one. The counters go on.
+
+        Matching leaves keep their average, new ones start from their live value, a resized one keeps the part
+        that overlaps, and removed ones go. Pruning's `weight` and `weight_orig` count as the same leaf.
+        """
+        self._engine.adapt(self._tree(pytree))
 
     def reset(self, pytree: Any = None) -> None:
         """Start again from the live values, or from this tree's, at step 0."""
-        self._ready("reset")
-        self._copy_from(self._live if pytree is None else _tree.listed(pytree), kept_too=True)
-        self._clock = Clock(initted=1)
+        self._copy_from(self._tree(pytree), "reset", Clock(initted=1))
 
-    def _restart(self) -> None:
-        """Become as newly built: the first update copies, so weights loaded before it are picked up."""
-        self.reset()
-        self._clock.initted = 0
+    def restart(self) -> None:
+        """Become as newly built: the first update copies, so weights that are loaded before it are picked up."""
+        self._copy_from(self.pytree, "restart", Clock())
 
     def copy_params_from_pytree_to_ema(self) -> None:
         """Copy the live values into the average, and leave the counters alone."""
-        self._ready("copy into the average")
-        self._copy_from(self._live, kept_too=False)
+        self._copy_from(self.pytree, "copy into the average", None)
 
-    def _copy_from(self, tree: Any, kept_too: bool) -> None:
-        plan = self._borrowed(tree)
-        _swap.refuse_if_swapped(self, "copy into the average", plan.walk)
-        Pass([plan.pair(slot) for slot in (self._store.slots if kept_too else plan.slots)]).run([1.0], 0)
-        self._rewritten()
+    def _copy_from(self, tree: Any, action: str, clock: Clock | None) -> None:
+        engine = self._engine
+        swap.refuse_inside(engine, action)
+        walk = engine.plan_for(tree).walk
+        swap.refuse_inside(engine, action, walk)
+        slots = [slot for slot in engine.store.slots if clock or slot.rule != "keep"]
+        values = [(slot, 0, leaves.as_tensor(slot.paths[0], walk.leaves[slot.paths[0]])) for slot in slots]
+        engine.rewrite(action, values, clock)
 
-    def _borrowed(self, tree: Any) -> Plan:
-        """A plan that reads some tree, which the store adapts to only if it is the live one."""
-        if tree is self._live:
-            return self._planned(tree)
-        self._settle()
-        return Plan(self._walk(tree), self._store, adapt=False)
+    def load_weights(self, weights: Mapping[str, Tensor], *, step: int | None = None) -> None:
+        """Make `{path: tensor}`, as `weights()` returns it, the average. All of it is loaded, or nothing.
+
+        The counters become those of a regular run after `step` steps. By default the step stays.
+        """
+        engine = self._engine
+        if not isinstance(weights, Mapping):
+            raise TypeError(f"weights must map paths to tensors, but is a {type(weights).__name__}.")
+        engine.adapt_if_allowed()
+        with engine.reading() as store:
+            values = checkpoint.check_weights(weights, store)
+            clock = dataclasses.replace(engine.clock, initted=1, handed_out={})
+        if step is not None:
+            clock = Clock(initted=1)
+            clock.jump_to(arguments.integer("step", step, 0), self.update_after_step, self.update_every)
+        engine.rewrite("load", values, clock)
 
     def update_moving_average(self, ma_pytree: Any, current_pytree: Any, current_decay: float | None = None) -> None:
         """Move `ma_pytree` toward `current_pytree` once, by the current decay unless one is given.
 
         As in ema-pytorch, no step is counted, and nothing happens while `beta` is 1.
         """
-        self._ready("update")
+        engine = self._engine
+        engine.prepare_to_write("update")
         decay = self.get_current_decay() if current_decay is None else current_decay
-        weights = [1 - _errors.fraction("current_decay", decay)]
-        current = _tree.listed(current_pytree)
+        rates = [1 - arguments.fraction("current_decay", decay)]
+        current = materialize(current_pytree)
         if getattr(self, "beta", None) == 1:
             return
-        if self._view and ma_pytree is self._view.tree:
-            self._write(self._borrowed(current), weights)
+        if ma_pytree is engine.view.tree:
+            engine.move(engine.plan_for(current), rates, {})
             return
-        self._settle()
-        options: Any = {"rules": self._store.rules, "trainable_only": False, "dtype": None, "device": None}
-        store, walk = (SuppliedStore(_tree.listed(ma_pytree), self.coerce_dtype, **options), self._walk(current))
-        store.add(walk)
-        self._write(Plan(walk, store), weights)
-        self._settle()
+        # Some other tree of the caller's, which may hold the view's own leaves.
+        with engine.reading():
+            other = Engine(
+                current, SuppliedStore(materialize(ma_pytree), self.coerce_dtype, rules=engine.store.rules), []
+            )
+            other.store.start(other.walk(current))
+            other.clock, other.on_nonfinite, other.warned = engine.clock, engine.on_nonfinite, engine.warned
+            other.move(Plan(other.walk(current), other.store), rates, {})
+
+    # Reading it.
 
     @property
     def ema_pytree(self) -> Any:
         """The averaged tree, with the live tree's structure, array types and dtypes."""
-        return (
-            torch.compiler.disable(self._averaged_tree) if torch.compiler.is_dynamo_compiling() else self._averaged_tree
-        )()
-
-    def _averaged_tree(self) -> Any:
-        if isinstance(self._store, SuppliedStore):
-            self._settle()
-            return self._store.tree
-        if self._view and self._view.has_snapshots:
-            self._settle()
-            if self._view.snapshots_are_current():
-                return self._view.tree
-        walk = self._planned(self._live).walk
-        view = self._view or View(self._store, self._overlap.hold_up if self._overlap else None)
-        view.follow(walk)
-        if view is not self._view:
-            self._view = view
-        return view.tree
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._engine.averaged_tree)()
+        return self._engine.averaged_tree()
 
     ema_model = ema_pytree
 
@@ -220,45 +239,53 @@ class EMAPytree(Averager):
         tree = self.ema_pytree
         return tree(*args, **kwargs) if callable(tree) else tree
 
-    def weights(self, dtype: torch.dtype | None = None, *, gather: bool = False) -> dict[str, Tensor]:
+    def weights(self, dtype: torch.dtype | str | None = None, *, gather: bool = False) -> dict[str, Tensor]:
         """A copy of the average as `{path: tensor}`, in the live dtypes or with floats in `dtype`.
 
-        With `gather`, DTensors become full tensors. Every rank must then make the call.
+        With `gather`, shards become full tensors. Every rank must then make the call.
         """
-        return _export.weights(self._exported(self._live), self._store, dtype, gather)
+        dtype = arguments.float_dtype("dtype", dtype)
+        with self._engine.exporting() as (walk, store):
+            return export.weights(walk, store, dtype, gather)
+
+    def export(self, dtype: torch.dtype | str | None = None) -> Any:
+        """An independent copy of the live tree as it is now, holding the average, in eval mode.
+
+        It is safe to merge, cast, strip and publish. With `dtype`, floats are rounded once, from the store.
+        """
+        dtype = arguments.float_dtype("dtype", dtype)
+        with self._engine.exporting() as (walk, store):
+            return export.model(walk, store, dtype)
 
     @contextlib.contextmanager
     def swapped(self) -> Iterator[Any]:
-        """Inside the block the live tree holds the average. Afterwards it has its own exact bits back."""
-        swap = _swap.Swap(self, self._exported(self._live), self._store)
+        """Inside the block the live tree holds the average. Afterwards it has its own exact bits back.
+
+        If it cannot have them back, the exception that is raised has them, as `weights`.
+        """
+        engine = self._engine
+        engine.warn_if_not_averaged()
+        plan = engine.current_plan(engine.live)
+        with engine.reading():
+            opened = swap.Swap(engine, plan.targets, plan.is_valid)
         try:
-            yield self._live
-        finally:
-            swap.restore()
+            try:
+                opened.enter()
+                yield engine.live
+            finally:
+                despite_interrupts(opened.restore)
+        finally:  # An interrupt may come just before the first attempt.
+            despite_interrupts(opened.restore)
 
     def copy_to(self, pytree: Any = None, keep: float = 0.0) -> None:
         """Write `keep * live + (1 - keep) * average` into the live tree, or into this one, for good."""
-        keep = _errors.fraction("keep", keep)
-        walk = self._exported(self._live if pytree is None else _tree.listed(pytree))
-        _swap.refuse_if_swapped(None, "write the average for good", walk)
-        _swap.blend(walk, self._store, keep)
-        if walk.tree is not self._live:
-            _swap.copy_shared(self._walk(self._live), walk, self._store)
+        engine, keep = self._engine, arguments.fraction("keep", keep)
+        engine.warn_if_not_averaged()
+        plan = engine.plan_for(self._tree(pytree))
+        swap.refuse_inside(None, "write the average for good", plan.walk)
+        with engine.reading() as store:
+            shared = {} if plan.tree is engine.live else export.shared_values(engine.walk(engine.live), store)
+            plan.targets.write_for_good(keep, shared)
 
-    def _exported(self, tree: Any) -> _tree.Walk:
-        self._clock.collect()
-        if not self._clock.initted:
-            warn(
-                "the average has had no update, so it is still the tree as it was at construction. Call "
-                "ema.update() after each optimizer step, or ema.attach(optimizer)."
-            )
-        return self._borrowed(tree).walk
-
-    def _is_averaging(self) -> bool:
-        """False until the warm-up has ended. Before that, the live weights are the ones to evaluate."""
-        self._clock.collect()
-        return bool(self._clock.initted) and self._clock.applied_at >= self.update_after_step
-
-    def extra_repr(self) -> str:
-        schedule, decay = self._settings()["schedule"], self.get_current_decay()
-        return f"schedule={schedule}, decay={decay:.10g}, {super().extra_repr()}"
+    def _tree(self, pytree: Any) -> Any:
+        return self.pytree if pytree is None else materialize(pytree)

@@ -1,80 +1,167 @@
-"""How an average behaves as an `nn.Module`: in state dicts, under `.to()`, and inside a parent."""
+"""`Average`: what `EMAPytree` and `PostHocEMA` share, which is being an `nn.Module` around an engine."""
 
+import contextlib
+import os
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _IncompatibleKeys
 
-from . import _checkpoint, _export, _swap
-from ._clock import COUNTERS, Clock
-from ._errors import warn
-from ._store import Store
-from ._tree import Untracked
+from . import _settings, _upgrade
+from ._base import arguments, files
+from ._base.errors import warn
+from ._base.torch_private import IncompatibleKeys
+from ._engine import Engine
+from ._kernels import expected_name
+from ._read import swap
+from ._store import checkpoint
+from ._store.clock import COUNTERS
+from ._tree import sharding
+from ._tree.walk import SkippedByWalk
+from ._update.hooks import StepHook, innermost
 
 
-class StoreModule(nn.Module, Untracked):
-    """The state passes for buffers when this module is asked, but is not registered as such.
+class Average(nn.Module, SkippedByWalk):
+    """Holds an `Engine` and no state of its own.
 
-    Registered buffers would be cast by a parent's `.half()` and broadcast by DDP at every forward.
+    The averages pass for buffers when this module is asked, but are not registered as such. Registered buffers
+    would be cast by a parent's `.half()` and broadcast by DDP at every forward.
     """
 
     _metadata_keys: tuple[str, ...] = ("format_version", "settings", *COUNTERS)
 
-    def __init__(self, store: Store) -> None:
+    update_after_step = _settings.Setting(lambda name, value: arguments.integer(name, value, 0))
+    update_every = _settings.Setting(lambda name, value: arguments.integer(name, value, 1))
+    on_nonfinite = _settings.Setting(lambda name, value: arguments.choice(name, value, ("propagate", "skip", "raise")))
+    step = _settings.Counter("The number of `update()` calls, as a 0-dim tensor.")
+    initted = _settings.Counter("Whether the average has been updated, reset or loaded, as a 0-dim tensor.")
+    rules, trainable_only, dtype, device = (_settings.Fixed() for _ in range(4))
+
+    def __init__(self, engine: Engine, **settings: Any) -> None:
         super().__init__()
-        self._store = store
-        self._clock = Clock()
+        self._engine = engine
+        self._attached: weakref.WeakSet[StepHook] = weakref.WeakSet()  # The optimizers keep them alive.
+        for setting, value in settings.items():
+            setattr(self, setting, value)
+        engine.store.start(engine.walk(engine.live))
 
-    def _settle(self) -> None:
-        """Finish whatever is about to change the store."""
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_attached"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_upgrade.average_state(state), _attached=weakref.WeakSet())
+
+    @property
+    def pytree(self) -> Any:
+        """The live tree."""
+        return self._engine.live
+
+    @property
+    def overlap(self) -> bool:
+        """Whether updates run in the background."""
+        return self._engine.runner.overlaps
+
+    @overlap.setter
+    def overlap(self, value: bool) -> None:
+        self._engine.set_overlap(arguments.flag("overlap", value))
+
+    def update(self, pytree: Any = None) -> None:
         raise NotImplementedError
 
-    def _rewritten(self) -> None:
-        """Called after the store was loaded or moved."""
-        raise NotImplementedError
+    def attach(self, optimizer: Any) -> StepHook:
+        """Update after each real step of the optimizer. Returns a handle with `remove()`.
 
-    def _settings(self) -> dict[str, str]:
+        Attaching to the same optimizer again returns the same handle.
+        """
+        optimizer, engine = innermost(optimizer), self._engine
+        for hook in self._attached:
+            if hook.active and hook.optimizer is optimizer:
+                return hook
+        hook = StepHook(optimizer, self.update, lambda: engine.prepare_to_write("step the optimizer"))
+        self._attached.add(hook)
+        return hook
+
+    def extra_repr(self) -> str:
+        engine = self._engine
+        slots = engine.store.slots
+        counts = Counter(slot.rule for slot in slots) + Counter(share=len(engine.store.shared))
+        leaves = ", ".join(f"{rule}: {count}" for rule, count in counts.items())
+        held = sum(tensor.nbytes for slot in slots for tensor in slot.tensors)
+        kernels = engine.plan.kernel_names() if engine.plan else None
+        if kernels is None:
+            kernels = {expected_name(slot.tensors[0], slot.spec.dtype) for slot in slots if slot.rule == "average"}
+        kernel = "+".join(sorted(kernels)) or "none"
+        return f"step={engine.read_back_counters().step}, leaves={{{leaves}}}, bytes={held:,}, kernel={kernel}"
+
+    # Saving and loading.
+
+    def _recorded_settings(self) -> dict[str, str]:
         """The options that a checkpoint records, so that a change can be reported."""
-        raise NotImplementedError
+        return {
+            "update_after_step": str(self.update_after_step),
+            "update_every": str(self.update_every),
+            "dtype": str(self._engine.store.dtype),
+            "rules": str(self._engine.store.rules),
+        }
 
     def _state(self) -> dict[str, Tensor]:
-        self._settle()
-        self._store.refresh()
-        self._clock.collect()
-        return _checkpoint.save(self._store, self._clock, self._settings())
+        engine = self._engine
+        engine.adapt_if_allowed()
+        with engine.reading() as store:
+            return checkpoint.save(store, engine.clock, self._recorded_settings())
 
-    def _check_state(self, state: Mapping[str, Any], fixed: str = "") -> _checkpoint.Loaded:
-        """Changed settings draw a warning, except the `fixed` one, which is refused."""
+    def _checked(self, state: Mapping[str, Any]) -> checkpoint.Loaded:
         if not isinstance(state, Mapping):
             raise TypeError(f"state_dict must be what state_dict() returned, but is a {type(state).__name__}.")
-        self._before_load()
-        loaded = _checkpoint.check(state, self._store, self._settings())
-        if fixed in loaded.changed:
-            raise ValueError(f"{loaded.changed[fixed]}. Resume with the same {fixed}.")
+        swap.refuse_inside(self._engine, "load")
+        self._engine.adapt_if_allowed()
+        with self._engine.reading() as store:
+            return checkpoint.check(state, store, self._recorded_settings())
+
+    def _load(self, loaded: checkpoint.Loaded) -> None:
         if loaded.changed:
             warn(f"{'; '.join(loaded.changed.values())}. The settings given here are kept.")
-        return loaded
+        self._engine.rewrite("load", loaded.writes, loaded.clock)
 
-    def _before_load(self) -> None:
-        _swap.refuse_if_swapped(self, "load")
-        self._settle()
-        self._store.refresh()
-
-    def _load(self, loaded: _checkpoint.Loaded) -> None:
-        with torch.inference_mode():
-            for tensor, value in loaded.writes:
-                tensor.copy_(value)
-        self._clock = loaded.clock
-        self._rewritten()
+    def check_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Raise what `load_state_dict` would, and load nothing."""
+        self._checked(state_dict)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> _IncompatibleKeys:
+    ) -> IncompatibleKeys:
         """Load the whole state, or raise and change nothing, whatever `strict` and `assign` say."""
-        self._load(self._check_state(state_dict))
-        return _IncompatibleKeys([], [])
+        self._load(self._checked(state_dict))
+        return IncompatibleKeys([], [])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the state to one safetensors file, which is either whole or absent.
+
+        Shards are gathered: every rank must then call, and the first one writes.
+        """
+        target, state = files.local_path(path), self._state()
+        groups = sharding.process_groups(slot.spec.sharding for slot in self._engine.store.slots)
+        writes = sharding.is_first_rank(groups)
+        whole = ((key, sharding.full(value)) for key, value in state.items())
+        tensors = {key: value.cpu() for key, value in whole if writes}
+        try:
+            if writes:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                files.write(target, tensors)
+        except Exception:
+            sharding.any_rank(True, groups)
+            raise
+        if sharding.any_rank(False, groups):  # Also holds the others until the file is there.
+            raise OSError(f"The first rank could not write {target}. See its error.")
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Load what `save` wrote, on any number of ranks."""
+        self.load_state_dict(files.read(files.local_path(path)))
+
+    # What a parent module, and torch's tools, call.
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: value for key, value in self._state().items()})
@@ -106,25 +193,29 @@ class StoreModule(nn.Module, Untracked):
     def __getattr__(self, attribute: str) -> Any:
         # torch.distributed.checkpoint resolves each key of a state dict as an attribute.
         if attribute.startswith("average") and "/" in attribute:
-            index, path = _checkpoint.parse(attribute)
-            if slot := self._store.by_path().get(path):
-                self._settle()
-                return _export.exported(slot, slot.tensors[index])
+            index, path = checkpoint.parse(attribute)
+            if slot := self._engine.store.by_path.get(path):
+                self._engine.runner.wait()
+                return slot.exported(index)
         elif attribute in self._metadata_keys:
             return self._state()[attribute]
+        elif isinstance(setting := getattr(type(self), attribute, None), _settings.ScheduleField):
+            return setting.__get__(self)  # Raises again, with its own message.
         return super().__getattr__(attribute)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StoreModule":
-        self._settle()
-        self._store.refresh()
-        # `fn` may cast as well as move, so it is tried on a sample and only the move is repeated.
-        for device in {slot.tensors[0].device for slot in self._store.slots}:
-            sample = fn(torch.empty(1, device=device))
-            if sample.device != device:
-                self._store.move(sample.device)
-                break
-            if sample.is_cpu and sample.is_shared():
-                for tensor in (tensor for slot in self._store.slots for tensor in slot.tensors):
-                    tensor.share_memory_()
-        self._rewritten()
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Average":
+        engine = self._engine
+        with engine.rewriting(None) as store:
+            # `fn` may cast as well as move, so it is tried on a sample and only the move is repeated.
+            for device in {slot.tensors[0].device for slot in store.slots}:
+                sample = fn(torch.empty(1, device=device))
+                if sample.device != device:
+                    store.move(sample.device)
+                    break
+                if sample.is_cpu and sample.is_shared():
+                    for tensor in (tensor for slot in store.slots for tensor in slot.tensors):
+                        tensor.share_memory_()
+        if engine.has_view():
+            with contextlib.suppress(TypeError, ValueError, RuntimeError):  # The next update says what is wrong.
+                engine.current_plan(engine.live)  # Or the view would keep the memory that the model has left.
         return self

@@ -8,21 +8,18 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from . import _callback, _errors, _files, _sharding
-from ._ema import EMAPytree
-from ._errors import warn
+from . import EMAPytree, integration
+from .integration import warn
 
-try:
-    from transformers import Trainer, TrainerCallback
-except ImportError as error:
-    raise _errors.missing_extra("transformers", "huggingface") from error
+integration.require("transformers", "huggingface")
+from transformers import Trainer, TrainerCallback  # noqa: E402
 
 __all__ = ["EMACallback"]
 
 FILE = "ema.safetensors"
 
 
-class EMACallback(_callback.Callback, TrainerCallback):
+class EMACallback(integration.Callback, TrainerCallback):
     """Averages the model while it trains, evaluates with the average, and keeps it in each checkpoint.
 
     The options are `EMAPytree`'s. The average itself is `self.ema`, once training has started.
@@ -39,13 +36,13 @@ class EMACallback(_callback.Callback, TrainerCallback):
         self.ema = EMAPytree(kwargs["model"], **self.options)
         if resumed:
             self._restore(self.ema, Path(resumed))
-        self._watch([kwargs["optimizer"]])
+        self.watch([kwargs["optimizer"]])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._update_if_stepped()
+        self.update_if_stepped()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._unwatch()
+        self.unwatch()
         if self.ema is not None and args.load_best_model_at_end and state.best_model_checkpoint:
             self._restore(self.ema, Path(state.best_model_checkpoint))
 
@@ -77,8 +74,7 @@ class EMACallback(_callback.Callback, TrainerCallback):
     def _with_average(self, trainer: Any, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def evaluate(*args: Any, **kwargs: Any) -> Any:
-            ema = self._to_evaluate() if self._serves(trainer) else None
-            with ema.swapped() if ema else contextlib.nullcontext():
+            with self.evaluating() if self._serves(trainer) else contextlib.nullcontext():
                 return method(*args, **kwargs)
 
         return evaluate
@@ -89,11 +85,9 @@ class EMACallback(_callback.Callback, TrainerCallback):
         def save_model(output_dir: str | None = None, _internal_call: bool = False) -> None:
             method(output_dir, _internal_call=_internal_call)
             is_checkpoint = _internal_call and Path(output_dir or "").name.startswith("checkpoint-")
-            if output_dir and is_checkpoint and self.ema is not None and self._serves(trainer):
-                whole = ((key, _sharding.full(value)) for key, value in self.ema.state_dict().items())
-                state = {key: value.cpu() for key, value in whole if trainer.args.should_save}
-                if state:
-                    _files.write(Path(output_dir) / FILE, state)
+            takes_part = trainer.args.should_save or trainer.is_fsdp_enabled  # Shards are gathered by all ranks.
+            if output_dir and is_checkpoint and takes_part and self.ema is not None and self._serves(trainer):
+                self.ema.save(Path(output_dir) / FILE)
 
         return save_model
 
@@ -101,7 +95,6 @@ class EMACallback(_callback.Callback, TrainerCallback):
     def _restore(ema: EMAPytree, folder: Path) -> None:
         if not (folder / FILE).exists():
             warn(f"{folder} has no {FILE}, so the average starts from the loaded weights.")
-            ema._restart()
+            ema.restart()
             return
-        with _files.opened(folder / FILE) as file:
-            ema.load_state_dict({key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118
+        ema.load(folder / FILE)

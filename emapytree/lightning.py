@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _callback, _checkpoint, _errors, _swap, _tree
-from ._ema import EMAPytree
-from ._errors import warn
+from . import EMAPytree, integration
+from .integration import path_of_key, warn
 
 __all__ = ["EMACallback", "averaged_weights"]
 
@@ -23,10 +22,10 @@ _BASES: Any = [
     if importlib.util.find_spec(package.partition(".")[0])
 ]
 if not _BASES:
-    raise _errors.missing_extra("lightning", "lightning")
+    integration.require("lightning", "lightning")
 
 
-class EMACallback(_callback.Callback, *_BASES):  # type: ignore[misc]
+class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
     """Averages the LightningModule while it trains, and validates, tests and predicts with the average.
 
     Args:
@@ -83,28 +82,23 @@ class EMACallback(_callback.Callback, *_BASES):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, module: nn.Module) -> None:
         self._prepare(trainer, module)
-        self._watch(trainer.optimizers)
+        self.watch(trainer.optimizers)
 
     def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        self._updated = self._stepped = False
+        self._updated = False
+        self.forget_steps()
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        if self._stepped and not self._updated:
-            self._updated = True
-            self._update_if_stepped()
+        self._updated = self._updated or self.update_if_stepped()
 
     def on_train_end(self, trainer: Any, module: nn.Module) -> None:
-        self._unwatch()
+        self.unwatch()
 
     def on_validation_start(self, trainer: Any, module: nn.Module) -> None:
         self._prepare(trainer, module)
-        if self.validate_original_weights or (ema := self._to_evaluate()) is None:
-            return
-        self._evaluation.enter_context(ema.swapped())
-        swap = _swap.ACTIVE[-1]
-        # A checkpoint may be written meanwhile, by paths that call no callback, such as save_weights_only.
-        hook = module._register_state_dict_hook(lambda _, state, *rest: swap.show_originals(state))
-        self._evaluation.callback(hook.remove)
+        if not self.validate_original_weights:
+            # A checkpoint may be written meanwhile, by paths that call no callback, such as save_weights_only.
+            self._evaluation.enter_context(self.evaluating(saved_raw=module))
 
     def on_validation_end(self, trainer: Any, module: nn.Module) -> None:
         self._evaluation.close()
@@ -114,7 +108,7 @@ class EMACallback(_callback.Callback, *_BASES):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, module: nn.Module, exception: BaseException) -> None:
         self._evaluation.close()
-        self._unwatch()
+        self.unwatch()
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded or self.ema is None:
@@ -122,8 +116,8 @@ class EMACallback(_callback.Callback, *_BASES):  # type: ignore[misc]
         self.on_train_batch_end()  # An earlier callback, or an exception, may save before our turn.
         return {
             "ema": self.ema.state_dict(),
-            "keys": {path: _checkpoint.key(s.paths[0]) for path, s in self.ema._store.by_path().items()},
-            "averaging": self.ema._is_averaging(),
+            "keys": integration.state_keys(self.ema),
+            "averaging": self.ema.is_averaging,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -150,15 +144,15 @@ def averaged_weights(
             "Trainer, and without save_weights_only."
         )
     weights = dict(checkpoint["state_dict"])
-    own_keys = {_tree.unwrapped(key): key for key in weights}
+    own_keys = {path_of_key(key): key for key in weights}
     replaced: set[str] = set()
     for submodule, state in states.items():
-        _checkpoint.check_version(state["ema"])
+        integration.stored_weights(state["ema"])  # Refuses a newer format.
         if not state["averaging"]:
             warn("the checkpoint was written before the warm-up ended, so these are the raw weights.")
             continue
         for path, stored in state["keys"].items():
-            key = own_keys.get(_tree.unwrapped(f"{submodule}.{path}" if submodule else path))
+            key = own_keys.get(path_of_key(f"{submodule}.{path}" if submodule else path))
             if key is None or key in replaced:
                 cause = "is not in its state_dict" if key is None else "has two averages"
                 raise ValueError(

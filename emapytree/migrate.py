@@ -5,10 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import _arrays, _checkpoint, _errors, _layouts, _tree, schedules
-from ._clock import Clock, regular_updates
-from ._ema import EMAPytree
-from ._errors import name, warn
+from . import EMAPytree, _formats, schedules
+from .integration import check_weights, live_leaves, warn
 
 __all__ = ["import_state"]
 
@@ -28,56 +26,45 @@ def import_state(
         raise TypeError(f"ema must be an EMAPytree, but is a {type(ema).__name__}. Pass its `.ema`, if it has one.")
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict, but is a {type(state).__name__}. Read a file with torch.load.")
-    step = None if step is None else _errors.integer("step", step, 0)
-    ema._before_load()
-    walk = ema._planned(ema.pytree).walk
-    found = _layouts.recognise(state, set(walk.leaves), step, ordered=parameters is not None)
-    values = found.values if isinstance(found.values, Mapping) else _by_position(found.values, walk, parameters)
-    stored = ema._store.by_path()
-    given = [path for path in values if path not in ema._store.shared and not path.endswith("_extra_state")]
-    absent = [slot.paths[0] for slot in ema._store.slots if values.keys().isdisjoint(slot.paths)]
-    if mismatch := _errors.difference(given, [*absent, *(path for path in given if path in stored)]):
-        raise ValueError(
-            f"The {found.source} checkpoint does not match the tree: it {mismatch}. Build the EMAPytree on "
-            f"the same model, or rename the keys."
-        )
-    writes = [
-        (slot.tensors[0], _checkpoint.fitted(slot, {path: values[path] for path in slot.paths if path in values}))
-        for slot in ema._store.slots
-        if found.has_integers or _arrays.category(slot.spec.dtype) != "integer"
-    ]
-
+    live = live_leaves(ema)
+    found = _formats.recognise(state, set(live), step, ordered=parameters is not None)
+    values = dict(found.values) if isinstance(found.values, Mapping) else _by_position(found.values, live, parameters)
+    if not found.has_integers:
+        values |= {path: leaf for path, leaf in live.items() if not (leaf.is_floating_point() or leaf.is_complex())}
     step = found.step if step is None else step
+    check_weights(ema, values)
     step = _warmed_up(ema) if step is None else step
-    warm_up, every = ema.update_after_step, ema.update_every
-    if found.started and 0 < step <= warm_up:
+    ema.load_weights(values, step=step)
+    ema.initted = found.started
+    if found.started and 0 < step <= ema.update_after_step:
         warn(
-            f"the imported average is at step {step}, and a warm-up of {warm_up} steps would overwrite it. "
-            f"update_after_step is now 0: pass that when you resume."
+            f"the imported average is at step {step}, and a warm-up of {ema.update_after_step} steps would overwrite "
+            f"it. update_after_step is now 0: pass that when you resume."
         )
-        warm_up = ema.update_after_step = 0
-    applied_at = step - (step - 1) % every if step else 0
-    updates = max(0, regular_updates(step, warm_up, every))
-    ema._load(_checkpoint.Loaded(writes, Clock(step, int(found.started), applied_at, every, updates), {}))
+        ema.update_after_step = 0
+        ema.load_weights(values, step=step)  # The count of updates depends on the warm-up.
 
 
 def _warmed_up(ema: EMAPytree) -> int:
     """A step from which the decay no longer changes."""
     every = ema.update_every
     steps: list[int] = [10**exponent * every for exponent in range(13)]
-    weights = [schedules._weight(ema.schedule, t, every, t // every) for t in steps]
-    if weights[-1] != weights[-2]:
+    schedule: Any = ema.schedule
+    decays = [
+        schedule(t, every, t // every) if isinstance(schedule, schedules.Schedule) else schedule(t) for t in steps
+    ]
+    if decays[-1] != decays[-2]:
         raise ValueError(
             f"The checkpoint has no step, and the decay of {ema.schedule!r} never levels off. Pass step=, "
             f"the number of steps behind the average."
         )
-    return ema.update_after_step + steps[weights.index(weights[-1])]
+    return int(ema.update_after_step) + steps[decays.index(decays[-1])]
 
 
-def _by_position(tensors: list[Tensor], walk: _tree.Walk, parameters: Iterable[Tensor] | None) -> dict[str, Any]:
+def _by_position(tensors: list[Tensor], live: dict[str, Tensor], parameters: Iterable[Tensor] | None) -> dict[str, Any]:
     """Name a list of averaged parameters. Whatever it leaves out, such as buffers, takes its live value."""
-    paths = {id(leaf): path for path, leaf in reversed(walk.leaves.items())}
-    distinct = list({id(leaf): leaf for leaf in walk.leaves.values() if _arrays.is_array(leaf)}.values())
+    paths = {id(leaf): path for path, leaf in reversed(live.items())}
+    distinct = list({id(leaf): leaf for leaf in live.values()}.values())
     every = [leaf for leaf in distinct if isinstance(leaf, nn.Parameter)] or distinct
     orders = [every, [leaf for leaf in every if getattr(leaf, "requires_grad", False)]]
     if parameters is not None:
@@ -89,14 +76,11 @@ def _by_position(tensors: list[Tensor], walk: _tree.Walk, parameters: Iterable[T
     if order is None:
         counts = f"{len(every)} parameters, {len(orders[1])} trainable" if parameters is None else len(orders[0])
         raise ValueError(f"The checkpoint lists {len(tensors)} tensors, but here there are {counts}. {advice}")
-    values = {
-        paths[id(leaf)]: leaf.detach() if isinstance(leaf, Tensor) else _arrays.as_tensor(paths[id(leaf)], leaf)
-        for leaf in distinct
-    }
+    values = {paths[id(leaf)]: leaf.detach() for leaf in distinct}
     for index, (leaf, tensor) in enumerate(zip(order, tensors)):
         if isinstance(tensor, Tensor) and tensor.shape != leaf.shape:
             raise ValueError(
-                f"Tensor {index} of the checkpoint has shape {tuple(tensor.shape)}, but {name(paths[id(leaf)])} "
+                f"Tensor {index} of the checkpoint has shape {tuple(tensor.shape)}, but {paths[id(leaf)]!r} "
                 f"in that place has {tuple(leaf.shape)}. {advice}"
             )
         values[paths[id(leaf)]] = tensor

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _errors
+from ._base import arguments, errors
 from .posthoc import _profiles
 from .schedules import _checked
 
@@ -17,11 +17,12 @@ def schedules(named: Callable[[int], float] | Mapping[str, Callable[[int], float
 
     Returns the matplotlib figure.
     """
-    pyplot = _errors.require("matplotlib.pyplot", "plot")
-    t = np.arange(1, _errors.integer("steps", steps, 2) + 1)
+    pyplot = errors.require("matplotlib.pyplot", "plot")
+    t = np.arange(1, arguments.integer("steps", steps, 2) + 1)
     figure, (decays, profiles) = pyplot.subplots(1, 2, figsize=(11, 4), layout="constrained")
-    for label, schedule in (named if isinstance(named, Mapping) else {repr(named): named}).items():
-        decays.plot(t, _profiles.weights(_checked(schedule), len(t)), label=label)
+    for label, given in (named if isinstance(named, Mapping) else {repr(named): named}).items():
+        schedule = _checked(given)
+        decays.plot(t, _profiles.rates(schedule, len(t)), label=label)
         weights = np.diff(_profiles.cumulative(schedule, len(t)))
         # The first update copies, and what is left of that can dwarf every other step's weight.
         left = f" (and {weights[0]:.0%} on step 1)" if weights[0] >= 0.005 else ""

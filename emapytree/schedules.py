@@ -7,15 +7,32 @@ applied update; and `u`, the applied updates since the warm-up, from 1.
 0.75
 """
 
+import abc
 import math
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from . import _errors
+from ._base import arguments
+from ._base.errors import warn
 
-__all__ = ["Constant", "Cosine", "Debiased", "HalfLife", "InverseGamma", "NumUpdates", "PowerFunction", "Uniform"]
+__all__ = [
+    "Constant",
+    "Cosine",
+    "Debiased",
+    "HalfLife",
+    "InverseGamma",
+    "Linear",
+    "NumUpdates",
+    "PowerFunction",
+    "Schedule",
+    "Uniform",
+]
+
+# Below this `1 - decay`, float32 rounds away any change smaller than about 1% of the value.
+_FLOAT32_LEAST_RATE = 2.0**-17
 
 # The part of the NumPy namespace that the formulas use, for Python floats.
 _FLOATS = SimpleNamespace(
@@ -27,12 +44,29 @@ _FLOATS = SimpleNamespace(
 )
 
 
-class _Schedule:
+class Schedule(abc.ABC):
+    """The base of schedules that need more than `t`. Override `__call__`, which is given all three counts.
+
+    >>> class PerSample(Schedule):
+    ...     def __call__(self, t, n=1, u=None):
+    ...         return 0.5 ** (n * 256 / 512)
+    >>> PerSample()(10, n=2)
+    0.5
+    """
+
+    @abc.abstractmethod
+    def __call__(self, t: Any, n: Any = 1, u: Any = None) -> Any:
+        """The decay at step `t`, between 0 and 1."""
+
+
+class _Formula(Schedule):
+    """A schedule of this module: a frozen dataclass whose formula runs in any array library."""
+
     def __call__(self, t: float, n: float = 1, u: float | None = None) -> float:
         """The decay at step `t`. By default, every step so far was applied."""
-        return 1.0 - self._weight(t, n, t if u is None else u, _FLOATS) if t > 0 else 0.0
+        return 1.0 - self._rate(t, n, t if u is None else u, _FLOATS) if t > 0 else 0.0
 
-    def _weight(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
+    def _rate(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
         """`1 - decay` in the array library `xp`.
 
         Never formed by subtracting the decay from 1: in float32 that leaves 0.9999 three good digits.
@@ -45,7 +79,7 @@ class _Schedule:
 
 
 @dataclass(frozen=True)
-class InverseGamma(_Schedule):
+class InverseGamma(_Formula):
     """0 at `t = 1`, then `1 - (1 + (t - 1) / inv_gamma) ** -power` within `[min_value, beta]`.
 
     With `beta == 1` the average is frozen after `t = 1`, as in ema-pytorch.
@@ -57,20 +91,22 @@ class InverseGamma(_Schedule):
     min_value: float = 0.0
 
     def __post_init__(self) -> None:
-        self._check(beta=_errors.fraction, inv_gamma=_errors.positive, power=_errors.real, min_value=_errors.fraction)
+        self._check(
+            beta=arguments.fraction, inv_gamma=arguments.positive, power=arguments.real, min_value=arguments.fraction
+        )
         if not self.power >= 0:
             raise ValueError(f"power must be at least 0, but is {self.power}.")
         if self.min_value > self.beta:
             raise ValueError(f"min_value ({self.min_value}) exceeds beta ({self.beta}). Lower min_value.")
 
-    def _weight(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
+    def _rate(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
         highest = 0.0 if self.beta == 1 else 1 - self.min_value
         ramp = (1 + (t - 1) / self.inv_gamma) ** -self.power
         return xp.where(t <= 1, 1.0, xp.clip(ramp, 1 - self.beta, highest))
 
 
 @dataclass(frozen=True)
-class Constant(_Schedule):
+class Constant(_Formula):
     """`decay` at each applied update. With `per_step`, `decay ** n`: the horizon ignores `update_every`.
 
     >>> Constant(0.5, per_step=True)(10, n=2)
@@ -81,42 +117,42 @@ class Constant(_Schedule):
     per_step: bool = False
 
     def __post_init__(self) -> None:
-        self._check(decay=_errors.fraction, per_step=_errors.flag)
+        self._check(decay=arguments.fraction, per_step=arguments.flag)
 
-    def _weight(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
+    def _rate(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
         return -xp.expm1(n * _FLOATS.log1p(self.decay - 1)) if self.per_step else 1 - self.decay
 
 
 @dataclass(frozen=True)
-class NumUpdates(_Schedule):
+class NumUpdates(_Formula):
     """`min(decay, (1 + u) / (10 + u))`, the ramp of TensorFlow and torch-ema."""
 
     decay: float
 
     def __post_init__(self) -> None:
-        self._check(decay=_errors.fraction)
+        self._check(decay=arguments.fraction)
 
-    def _weight(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
+    def _rate(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
         return xp.clip(9 / (10 + u), 1 - self.decay, 1.0)
 
 
 @dataclass(frozen=True)
-class Debiased(_Schedule):
+class Debiased(_Formula):
     """`1 - (1 - decay) / (1 - decay ** u)`: a zero-initialised average with Adam's bias correction."""
 
     decay: float
 
     def __post_init__(self) -> None:
-        self._check(decay=_errors.fraction)
+        self._check(decay=arguments.fraction)
         if self.decay == 1:
             raise ValueError("decay must be below 1 for Debiased. Its limit at 1 is Uniform().")
 
-    def _weight(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
+    def _rate(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
         return xp.where(u <= 1, 1.0, (self.decay - 1) / xp.expm1(u * _FLOATS.log1p(self.decay - 1)))
 
 
 @dataclass(frozen=True)
-class Cosine(_Schedule):
+class Cosine(_Formula):
     """`end - (end - start) * (1 + cos(pi * t / steps)) / 2`, then `end`: the ramp of BYOL and DINO."""
 
     start: float
@@ -124,33 +160,52 @@ class Cosine(_Schedule):
     steps: float
 
     def __post_init__(self) -> None:
-        self._check(start=_errors.fraction, end=_errors.fraction, steps=_errors.positive)
+        self._check(start=arguments.fraction, end=arguments.fraction, steps=arguments.positive)
 
-    def _weight(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
+    def _rate(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
         # The half-angle form keeps its digits near the end, where 1 + cos cancels.
         remaining = xp.sin(xp.clip((self.steps - t) / self.steps, 0.0, 1.0) * (math.pi / 2)) ** 2
         return (1 - self.end) + (self.end - self.start) * remaining
 
 
 @dataclass(frozen=True)
-class HalfLife(_Schedule):
+class Linear(_Formula):
+    """`start + (end - start) * t / steps`, then `end`: the ramp of V-JEPA.
+
+    >>> Linear(0.5, 1.0, steps=4)(2)
+    0.75
+    """
+
+    start: float
+    end: float
+    steps: float
+
+    def __post_init__(self) -> None:
+        self._check(start=arguments.fraction, end=arguments.fraction, steps=arguments.positive)
+
+    def _rate(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
+        return (1 - self.end) + (self.end - self.start) * xp.clip((self.steps - t) / self.steps, 0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class HalfLife(_Formula):
     """`0.5 ** (n / h)` with `h = min(steps, rampup * t)`: a step's weight halves every `h` steps."""
 
     steps: float
     rampup: float | None = None
 
     def __post_init__(self) -> None:
-        self._check(steps=_errors.positive)
+        self._check(steps=arguments.positive)
         if self.rampup is not None:
-            self._check(rampup=_errors.positive)
+            self._check(rampup=arguments.positive)
 
-    def _weight(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
+    def _rate(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
         half_life = self.steps if self.rampup is None else xp.clip(self.rampup * t, 0.0, self.steps)
         return -xp.expm1(-math.log(2) * n / half_life)
 
 
 @dataclass(frozen=True)
-class PowerFunction(_Schedule):
+class PowerFunction(_Formula):
     """`(1 - n / t) ** (gamma + 1)`, from Karras et al. 2024 (arXiv 2312.02696).
 
     Give `gamma`, or `sigma_rel`, the width of the profile as a share of the run. The other is derived.
@@ -166,9 +221,9 @@ class PowerFunction(_Schedule):
         if gamma is None and sigma_rel is None:
             raise TypeError("PowerFunction needs sigma_rel or gamma, for example sigma_rel=0.05.")
         if gamma is None:
-            sigma_rel = _errors.positive("sigma_rel", sigma_rel)
+            sigma_rel = arguments.positive("sigma_rel", sigma_rel)
             gamma = _gamma(sigma_rel)
-        gamma = _errors.real("gamma", gamma)
+        gamma = arguments.real("gamma", gamma)
         if not 0 <= gamma < math.inf:
             raise ValueError(f"gamma must be at least 0 and finite, but is {gamma}.")
         if sigma_rel is not None and not math.isclose(sigma_rel, _sigma_rel(gamma)):
@@ -176,15 +231,15 @@ class PowerFunction(_Schedule):
         object.__setattr__(self, "sigma_rel", sigma_rel or _sigma_rel(gamma))
         object.__setattr__(self, "gamma", gamma)
 
-    def _weight(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
+    def _rate(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
         return -xp.expm1((self.gamma + 1) * xp.log1p(-n / t))
 
 
 @dataclass(frozen=True)
-class Uniform(_Schedule):
+class Uniform(_Formula):
     """`1 - n / t`: every step since the warm-up counts equally (stochastic weight averaging)."""
 
-    def _weight(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
+    def _rate(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
         return n / t
 
 
@@ -204,16 +259,30 @@ def _gamma(sigma_rel: float) -> float:
 
 
 def _checked(schedule: Any) -> Callable[[int], float]:
+    if isinstance(schedule, numbers.Real) or getattr(schedule, "shape", None) == ():
+        return Constant(arguments.fraction("schedule", schedule))
     if isinstance(schedule, type) or not callable(schedule):
         raise TypeError(
-            f"schedule must be a schedule object or a function from the step to a decay, but is "
-            f"{schedule!r}. For a fixed decay, pass schedules.Constant(0.999)."
+            f"schedule must be a decay such as 0.999, a schedule object or a function from the step to a decay, "
+            f"but is {schedule!r}."
         )
     return schedule  # type: ignore[no-any-return]
 
 
-def _weight(schedule: Callable[[Any], Any], t: Any, n: Any, u: Any, xp: Any = _FLOATS) -> Any:
-    """`1 - decay` for one of these schedules or for a plain function of `t`."""
-    if isinstance(schedule, _Schedule):
-        return schedule._weight(t, n, u, xp)
-    return 1 - (_errors.fraction(f"The schedule's decay at t={t}", schedule(t)) if xp is _FLOATS else schedule(t))
+def _warn_of_float32(rate: float, remedy: str) -> None:
+    warn(
+        f"a decay of {1 - rate:.12g} is more than float32 can resolve, so most of each update is rounded away. "
+        f"{remedy}, or raise update_every and lower the decay."
+    )
+
+
+def _is_formula(schedule: Any) -> bool:
+    return type(schedule).__call__ is _Formula.__call__
+
+
+def _rate(schedule: Any, t: Any, n: Any, u: Any, xp: Any = _FLOATS) -> Any:
+    """`1 - decay` for any schedule, or for a plain function of `t`."""
+    if _is_formula(schedule):
+        return schedule._rate(t, n, u, xp)
+    decay = schedule(t, n, u) if isinstance(schedule, Schedule) else schedule(t)
+    return 1 - (arguments.fraction(f"The schedule's decay at t={t}", decay) if xp is _FLOATS else decay)

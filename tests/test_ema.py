@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("kernel")
         {"update_every": 2.5},
         {"update_after_step": -1},
         {"inv_gamma": 0},
-        {"schedule": 0.99},
+        {"schedule": 1.5},
         {"schedule": Constant},
         {"beta": 0.9999, "schedule": Constant(0.9)},
         {"dtype": torch.int8},

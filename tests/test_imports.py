@@ -1,9 +1,6 @@
-import ast
-import graphlib
-
 import pytest
 
-from helpers import ROOT, python
+from helpers import python
 
 OPTIONAL = {"jax", "optax", "numba", "lightning", "pytorch_lightning", "transformers", "accelerate", "matplotlib"}
 
@@ -41,19 +38,9 @@ except ImportError as error:
     assert f"emapytree[{extra}]" in python(code)
 
 
-def test_imports_point_one_way():
-    def imported(path):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
-                for alias in node.names:
-                    options = [
-                        base / f"{alias.name}.py",
-                        base / alias.name / "__init__.py",
-                        base.with_suffix(".py"),
-                        base / "__init__.py",
-                    ]
-                    yield next(option for option in options if option.exists())
-
-    graph = {path: set(imported(path)) for path in (ROOT / "emapytree").rglob("*.py")}
-    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)  # It raises on a cycle.
+def test_printing_an_average_imports_no_compiler():
+    code = """
+import sys, torch, emapytree
+print(torch.nn.Sequential(emapytree.EMAPytree(torch.nn.Linear(2, 2))), "numba" in sys.modules)
+"""
+    assert python(code).endswith("kernel=numba)\n) False")

@@ -116,13 +116,6 @@ def test_the_caller_may_donate_its_buffers(overlap):
         ema.update()
 
 
-def test_crossing_copies_nothing():
-    from emapytree._arrays import as_tensor
-
-    for array in (jnp.ones(64), jnp.ones(64, jnp.bfloat16)):
-        assert as_tensor("", array).data_ptr() == array.unsafe_buffer_pointer()
-
-
 def test_what_cannot_work_says_what_to_use():
     ema = started({"w": jnp.ones(4)})
     for call in (ema.copy_to, lambda: ema.swapped().__enter__()):

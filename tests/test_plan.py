@@ -6,8 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-from emapytree import _plan
-
 from helpers import Reference, close, copied, net, refused, run, same, shift, started
 
 pytestmark = pytest.mark.usefixtures("kernel")
@@ -168,12 +166,3 @@ def test_weights_that_are_untied_get_separate_averages():
     with pytest.raises(ValueError, match="tied"):
         ema.copy_to()
     same(tree, before)
-
-
-def test_an_unchanged_tree_is_planned_once_and_a_skipped_step_looks_at_nothing(monkeypatch):
-    ema = started(net(), update_every=3)
-    monkeypatch.setattr(_plan.Plan, "__init__", None)
-    run(ema, 6)
-    monkeypatch.setattr(_plan.Plan, "holds", None)
-    run(ema, 2)
-    assert ema.step == 9

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
-from emapytree import EMAPytree, PostHocEMA, _files, plot, posthoc
+from emapytree import EMAPytree, PostHocEMA, plot, posthoc
 from emapytree.schedules import Constant, PowerFunction, Uniform
 
 from helpers import FIXTURES, close, copied, net, python, refused, run, same, shift
@@ -215,7 +215,7 @@ def test_a_full_disk_loses_nothing_and_can_be_retried(tmp_path, monkeypatch):
     tracker = tracked(tmp_path, 19, 1.0)
     files = list(tmp_path.iterdir())
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(_files, "save_file", fill_the_disk)
+        patch.setattr("emapytree._base.files.save_file", fill_the_disk)
         tracker.update()
     assert list(tmp_path.iterdir()) == files
     tracker.snapshot()

@@ -37,10 +37,10 @@ def test_a_pickle_continues_as_it_did_in_its_release(name, kernel):
         close(release.advance(each), EXPECTED[name], 1e-6)
     ema = getattr(average, "ema", average)
     assert "step=8" in repr(ema)
-    if name not in ("optimizer", "posthoc", "inside-its-model"):
+    if name not in ("optimizer", "posthoc"):
         x = release.X.to(ema.ema_pytree[0].weight.dtype)
         with ema.swapped() as model:
-            close({"y": ema(x)}, {"y": model.eval()(x.to(model[0].weight.dtype))})
+            close({"y": ema(x)}, {"y": model.eval()[:4](x.to(model[0].weight.dtype))})
 
 
 def test_a_pickled_view_runs():

@@ -47,7 +47,7 @@ optree.register_pytree_node(
     OptreeBox,
     lambda box: ([box.w], None, ["w"]),
     lambda _, items: OptreeBox(*items),
-    namespace=vars(optree.registry)["__GLOBAL_NAMESPACE"],
+    namespace="emapytree",
 )
 
 
@@ -112,7 +112,7 @@ def test_iterators_are_listed_once():
 
 @pytest.mark.parametrize("tree", [Box(torch.ones(1)), Box({"deep": [Box(np.ones(1))]}), {torch.ones(1)}])
 def test_an_unknown_object_with_tensors_is_refused_unless_shared(tree):
-    with pytest.raises(TypeError, match=r"'a\.b' is a .*register"):
+    with pytest.raises(TypeError, match=r"'a\.b' is a .*register_pytree_node.*namespace='emapytree'"):
         EMAPytree({"w": torch.ones(1), "a": {"b": tree}})
     assert started({"w": torch.ones(1), "b": tree}, rules={"b": "share"})()["b"] is tree
 

@@ -1,13 +1,13 @@
 """The Numba kernel: all leaves of one dtype in a single vectorised, threaded pass over raw pointers.
 
-The caller must have checked, just before each `lerp`, that the pairs' memory is where it was.
+The caller must have checked, just before each update, that the pairs' memory is where it was.
 """
 
 import ctypes
 import functools
 import platform
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from numba.extending import intrinsic, overload, register_jitable
 
 from . import rounding, threads
 from .jit import compile_c, pointer
-from .pairs import Pair
+from .pairs import Pair, Step
 
 BLOCK = 2**15  # Elements that a thread claims at a time. Their live values stay in cache for every average.
 BLOCKS_TO_THREAD = 4  # For less, waking a second thread costs more than it saves.
@@ -32,6 +32,8 @@ if platform.machine() in ("arm64", "aarch64") or "+f16c" in cpu_target.target_co
 
 
 class Fused:
+    """A table of the pairs' addresses, and the compiled loop over it."""
+
     name = "numba"
     dtypes = tuple(_ELEMENTS)
     trial_size = 1001
@@ -49,15 +51,15 @@ class Fused:
         self._table[:, 0] = self._table[:, 0].cumsum()
         blocks = -(-int(self._table[-1, 0]) // BLOCK)
         self._threads = blocks if blocks >= BLOCKS_TO_THREAD else 1
-        # The job: the next free block, the noise offset, the table's address and shape, the weights.
+        # The job: the next free block, the noise offset, the table's address and shape, the rates.
         self._job = (ctypes.c_int64 * (5 + len(targets)))()
         self._where = self._table.ctypes.data, *self._table.shape
         self._address = ctypes.c_void_p(ctypes.addressof(self._job))
         self._pack = struct.Struct(f"5q{len(targets)}d").pack_into
 
-    def lerp(self, weights: Sequence[float], seed: int) -> None:
-        self._pack(self._job, 0, 0, rounding.offset(seed) if self._rounds else 0, *self._where, *weights)
-        threads.run(self._work, self._address, self._threads)
+    def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
+        self._pack(self._job, 0, 0, rounding.offset(seed) if self._rounds else 0, *self._where, *rates)
+        return (threads.call(self._work, self._address, self._threads),)
 
 
 @functools.cache
@@ -67,7 +69,7 @@ def _compiled(target_dtype: torch.dtype, source_dtype: torch.dtype) -> Any:
     def work(address: Any) -> None:
         job = carray(address, 5, np.int64)
         table = carray(pointer(job[2]), (job[3], job[4]), np.int64)
-        weights = carray(address, 2 + job[4], np.float64)[5:]
+        rates = carray(address, 2 + job[4], np.float64)[5:]
         total, row = table[-1, 0], 0
         while True:
             start = _claim(address) * BLOCK
@@ -80,28 +82,28 @@ def _compiled(target_dtype: torch.dtype, source_dtype: torch.dtype) -> Any:
                 first = table[row - 1, 0] if row else 0
                 low, high = start - first, min(stop, table[row, 0]) - first
                 source = carray(pointer(table[row, 2]), high, source_type)[low:]
-                for index in range(len(weights)):
+                for index in range(len(rates)):
                     target = carray(pointer(table[row, 3 + index]), high, target_type)[low:]
-                    _lerp(target, source, weights[index], table[row, 1] + low + job[1])
+                    _lerp(target, source, rates[index], table[row, 1] + low + job[1])
                 start = first + high
 
     return compile_c(work, "void(voidptr)", f"_{target_dtype}_{source_dtype}".replace("torch.", ""))
 
 
-def _lerp(target: Any, source: Any, weight: float, position: int) -> None:
+def _lerp(target: Any, source: Any, rate: float, position: int) -> None:
     """Compiled only: the loop for the target's type."""
 
 
 @overload(_lerp, inline="never")
-def _choose_loop(target, source, weight, position):  # type: ignore[no-untyped-def]
+def _choose_loop(target, source, rate, position):  # type: ignore[no-untyped-def]
     real = np.float64 if target.dtype == types.float64 else np.float32
     largest, stride = np.finfo(real).max, rounding.STRIDE
 
-    def loop(target, source, weight, position):  # type: ignore[no-untyped-def]
+    def loop(target, source, rate, position):  # type: ignore[no-untyped-def]
         counter = np.uint32(position * stride)  # Stepped in 32 bits, or each vector of counters takes two.
         for i in range(len(target)):
             value = _widen(target[i])
-            value = _fma(real(weight), real(_widen(source[i])) - _clamp(value, largest), value)
+            value = _fma(real(rate), real(_widen(source[i])) - _clamp(value, largest), value)
             target[i] = _narrow(value, target[i], counter)
             counter = np.uint32(counter + stride)
 

@@ -1,6 +1,8 @@
 """Compile a function to a C entry point with Numba, cached on disk."""
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -8,10 +10,13 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+# Numba notices a change only to the compiled function's own file, so what that file inlines goes into the name.
+_HELPERS = zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for name in ("jit.py", "rounding.py")))
+
 
 def compile_c(function: Callable[..., Any], signature: str, variant: str = "") -> Any:
     # Each variant gets its own cache files: two processes that add to one index can cross their entries.
-    function.__qualname__ = f"{function.__name__}{variant}"
+    function.__qualname__ = f"{function.__name__}{variant}_{_HELPERS:08x}"
     try:
         return numba.cfunc(signature, cache=True, error_model="numpy")(function)
     except (RuntimeError, OSError, EOFError):  # There is nowhere to write the cache, or it is damaged.

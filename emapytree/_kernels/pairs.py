@@ -1,38 +1,58 @@
 """The unit of work that every kernel takes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from operator import methodcaller
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from .. import _memory
+from .._base import memory
+
+# One write to the averages. Where it is a single call into C, no interrupt can fall inside it.
+Step = Callable[[], object]
+_CALL = methodcaller("__call__")
 
 
 class Pair(NamedTuple):
-    targets: Sequence[Tensor]  # The averages. The nth moves by the nth weight of an update.
+    """The averages of one leaf, and the live values that they move toward."""
+
+    targets: Sequence[Tensor]  # The averages. The nth moves by the nth rate of an update.
     source: Tensor
     averaged: bool  # Else it is copied.
     trained: bool = False
     position: int = 0  # Where the first element stands in the stream of rounding noise.
+    mirror: Tensor | None = None  # A cast copy of the first target on its device: see mirrors.py.
 
 
 class Kernel(Protocol):
     """Built from averaged pairs that agree in devices and dtypes.
 
-    Every kernel computes `a += weight * (b - clamp(a))`, where `clamp` limits to the finite range. For
+    Every kernel computes `a += rate * (b - clamp(a))`, where `clamp` limits to the finite range. For
     finite values that is a lerp. An infinite `a` stays so, where a lerp would take inf - inf.
     """
 
     name: str
 
-    def lerp(self, weights: Sequence[float], seed: int) -> None: ...
+    def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
+        """The writes of one update, each to be made before the next is asked for.
+
+        Only the steps themselves write an average, and asking again gives as many, so that an update which
+        was interrupted can be finished by skipping those that were made.
+        """
+
+
+def make(steps: Iterable[Step], done: list[object]) -> None:
+    """Make the steps that `done` has no entry for, and add one for each."""
+    # All in C, so that no interrupt falls between a step and its entry.
+    done.extend(map(_CALL, islice(steps, len(done), None) if done else steps))
 
 
 def is_flat(pair: Pair) -> bool:
     """Whether a kernel can treat each tensor of the pair as an aligned array, element for element."""
     tensors = [*pair.targets, pair.source]
     return (
-        _memory.dense_alike(tensors)
+        memory.dense_alike(tensors)
         and not pair.source.is_neg()
         and not any(tensor.data_ptr() % tensor.element_size() for tensor in tensors)
     )
@@ -44,7 +64,7 @@ def batches(pairs: Iterable[Pair], limit: int) -> Iterator[list[Pair]]:
     room = limit
     for pair in pairs:
         position = pair.position
-        for *targets, source in _memory.pieces([*pair.targets, pair.source], limit):
+        for *targets, source in memory.pieces([*pair.targets, pair.source], limit):
             count = source.numel()
             if count > room:
                 yield batch

@@ -1,12 +1,12 @@
 """Updates across devices, through two staging buffers: one is filled while the other is averaged."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .pairs import Pair, batches
+from .pairs import Pair, Step, batches
 
 BUFFER_BYTES = 2**24
 
@@ -30,6 +30,8 @@ def send(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Any]:
 
 
 class Staged:
+    """Pairs on two devices. It owns the buffers, and a pass from each batch's place in them to the averages."""
+
     def __init__(self, pairs: Sequence[Pair], make_pass: Callable[[list[Pair]], Any]) -> None:
         source, device = pairs[0].source, pairs[0].targets[0].device
         self._pairs = pairs
@@ -45,7 +47,7 @@ class Staged:
                 self._places.append(places)
                 self.passes.append(make_pass([p._replace(source=place) for p, place in zip(batch, places)]))
 
-    def run(self, weights: Sequence[float], seed: int) -> None:
+    def steps(self, rates: Sequence[float], seed: int) -> Iterator[Step]:
         # The sources are cut up afresh: kept views would hold device memory after the model has moved.
         transfers = (
             send(places, [pair.source for pair in batch])
@@ -56,4 +58,4 @@ class Staged:
             events, arriving = arriving, next(transfers, [])
             for event in events:
                 event.synchronize()
-            part.run(weights, seed)
+            yield from part.steps(rates, seed)

@@ -5,6 +5,7 @@ team, which spins between operations, and Numba's pools change the thread count 
 """
 
 import ctypes
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -12,10 +13,12 @@ from typing import Any
 
 import torch
 
+from .._base import torch_private
+
 
 def _find_team() -> Any:
     try:
-        start = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        start = torch_private.library().GOMP_parallel
     except (OSError, AttributeError):
         return None
     start.argtypes, start.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
@@ -33,19 +36,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_team)
 
 
-def run(work: Callable[[Any], None], job: ctypes.c_void_p, most: int) -> None:
-    """Call `work(job)` at once from up to `most` threads, which share the job out among themselves."""
+def call(work: Callable[[Any], None], job: ctypes.c_void_p, most: int) -> Callable[[], None]:
+    """A call of `work(job)` at once from up to `most` threads, which share the job out among themselves."""
     count = torch.get_num_threads() if most > 1 else 1
     if count == 1:
+        return functools.partial(work, job)
+    if _team is not None:
+        # Always the whole team: a smaller one would end the other threads.
+        return functools.partial(_team, work, job, count, 0)
+    return functools.partial(_on_new_threads, work, job, min(count, most // 8))
+
+
+def _on_new_threads(work: Callable[[Any], None], job: ctypes.c_void_p, count: int) -> None:
+    helpers = [threading.Thread(target=work, args=(job,)) for _ in range(count - 1)]
+    for helper in helpers:
+        helper.start()
+    try:
         work(job)
-    elif _team is not None:
-        _team(work, job, count, 0)  # Always the whole team: a smaller one would end the other threads.
-    else:
-        helpers = [threading.Thread(target=work, args=(job,)) for _ in range(min(count, most // 8) - 1)]
+    finally:
         for helper in helpers:
-            helper.start()
-        try:
-            work(job)
-        finally:
-            for helper in helpers:
-                helper.join()
+            helper.join()

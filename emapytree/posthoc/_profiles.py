@@ -16,23 +16,25 @@ Floats = NDArray[np.float64]
 
 
 class Fit(NamedTuple):
+    """How much of each saved profile to take, and the error to expect of the mix."""
+
     coefficients: Floats
     residual: float
 
 
-def weights(schedule: Callable[[int], float], steps: int) -> Floats:
+def rates(schedule: Callable[[int], float], steps: int) -> Floats:
     """`1 - decay` at steps 1 to `steps`, for an average that is updated at each. The first one copies."""
     t = np.arange(2.0, steps + 1)
-    if isinstance(schedule, schedules._Schedule):
-        later = np.broadcast_to(schedules._weight(schedule, t, 1, t, np), t.shape)
+    if schedules._is_formula(schedule):
+        later = np.broadcast_to(schedules._rate(schedule, t, 1, t, np), t.shape)
     else:
-        later = np.array([schedules._weight(schedule, step, 1, step) for step in range(2, steps + 1)])
+        later = np.array([schedules._rate(schedule, step, 1, step) for step in range(2, steps + 1)])
     return np.concatenate([[1.0], later])
 
 
 def cumulative(schedule: Callable[[int], float], steps: int) -> Floats:
     """F(0) to F(steps). What steps 1 to s hold in the end is the product of all the decays after s."""
-    return np.append(np.cumprod(1 - weights(schedule, steps)[::-1])[::-1], 1.0)
+    return np.append(np.cumprod(1 - rates(schedule, steps)[::-1])[::-1], 1.0)
 
 
 def fit(saved: Sequence[tuple[int, float]], schedule: Callable[[int], float], step: int) -> Fit:

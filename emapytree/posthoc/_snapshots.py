@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _files
+from .._base import files
 
 FORMAT_VERSION = 1
 SUFFIX = ".safetensors"
@@ -19,6 +19,8 @@ _REOPEN_BYTES = 2**22
 
 
 class Snapshot(NamedTuple):
+    """What a snapshot's header says."""
+
     name: str
     step: int
     gammas: list[float]
@@ -71,7 +73,7 @@ class Contents:
             read_metadata(folder, name, ())
         except (OSError, ValueError):
             fields = {"format_version": FORMAT_VERSION, **metadata}
-            _files.write(file(folder, name), self._tensors, {key: json.dumps(value) for key, value in fields.items()})
+            files.write(file(folder, name), self._tensors, {key: json.dumps(value) for key, value in fields.items()})
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -84,7 +86,7 @@ def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def read_metadata(folder: Path, name: str, keys: Iterable[str]) -> list[Any]:
     path = file(folder, name)
-    with _files.opened(path) as opened:
+    with files.opened(path) as opened:
         fields = opened.metadata() or {}
     if fields.get("format_version") != str(FORMAT_VERSION):
         raise ValueError(
@@ -102,7 +104,7 @@ def tensors(folder: Path, name: str, keys: Iterable[str]) -> Iterator[Tensor]:
     """One at a time. The file is reopened as it goes, because mapped pages count as memory until it closes."""
     pending = list(keys)[::-1]
     while pending:
-        with _files.opened(file(folder, name)) as opened:
+        with files.opened(file(folder, name)) as opened:
             mapped = 0
             while pending and mapped < _REOPEN_BYTES:
                 tensor = opened.get_tensor(pending.pop())

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _errors, _memory, schedules
+from .. import schedules
+from .._base import arguments, errors, memory
 from . import _profiles, _snapshots
 
 POOR_FIT = 0.1
@@ -33,9 +34,9 @@ def synthesize(
     sigma_rel: float | None = None,
     step: int | None = None,
     *,
-    schedule: Callable[[int], float] | None = None,
+    schedule: Callable[[int], float] | float | None = None,
     history: str | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
 ) -> Weights:
     """The average that a run would have had, in the form of `EMAPytree.weights()`, on the CPU.
 
@@ -52,10 +53,10 @@ def synthesize(
     if (sigma_rel is None) == (schedule is None):
         raise TypeError("Pass exactly one of sigma_rel and schedule, for example sigma_rel=0.08.")
     schedule = schedules.PowerFunction(sigma_rel) if schedule is None else schedules._checked(schedule)
-    _errors.float_dtype("dtype", dtype)
+    dtype = arguments.float_dtype("dtype", dtype)
     folder = Path(folder)
     saved = _snapshots.history(folder, history)
-    step = saved[-1].step if step is None else _errors.integer("step", step, 1)
+    step = saved[-1].step if step is None else arguments.integer("step", step, 1)
     if step > saved[-1].step:
         raise ValueError(f"step is {step}, but the last snapshot is of step {saved[-1].step}. Ask for no more.")
     # Later snapshots add next to nothing, and would bring in the NaNs of a run that went on to diverge.
@@ -63,7 +64,7 @@ def synthesize(
     terms = [(snapshot, index) for snapshot in saved for index in range(len(snapshot.gammas))]
     fit = _profiles.fit([(snapshot.step, snapshot.gammas[index]) for snapshot, index in terms], schedule, step)
     if not fit.residual <= POOR_FIT:
-        _errors.warn(
+        errors.warn(
             f"the snapshots cannot represent {schedule!r} at step {step}: the residual is {fit.residual:.0%}. "
             f"Ask for a width nearer the tracked ones, at a snapshot's step, or snapshot more often."
         )
@@ -95,7 +96,7 @@ def _mix(folder: Path, paths: list[str], terms: list[tuple[str, int, float]]) ->
             if path not in means:
                 means[path] = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
                 continue
-            for mean, part in _memory.pieces([means[path], tensor], 2**17):
+            for mean, part in memory.pieces([means[path], tensor], 2**17):
                 mean.add_(torch.where(part == mean, 0, part - mean), alpha=coefficient / total)
     return means
 
@@ -110,7 +111,7 @@ class Sweep:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the scores on these matplotlib axes, or on new ones, and return the axes."""
-        ax = ax or _errors.require("matplotlib.pyplot", "plot").subplots()[1]
+        ax = ax or errors.require("matplotlib.pyplot", "plot").subplots()[1]
         ax.plot(*zip(*sorted(self.scores.items())), marker="o")
         ax.axvline(self.best, color="grey", linestyle=":", label=f"best: {self.best:g}")
         ax.set(xlabel="sigma_rel", ylabel="score")
@@ -139,7 +140,7 @@ def sweep(
     scores, residuals = {}, {}
     for width in tqdm(widths, desc="sigma_rel", disable=not progress):
         weights = synthesize(folder, width, **options)
-        scores[width] = _errors.real("What evaluate returns", evaluate(weights))
+        scores[width] = arguments.real("What evaluate returns", evaluate(weights))
         residuals[width] = weights.residual
         del weights  # Or two models would be alive during the next synthesis.
     valid = [width for width in widths if not math.isnan(scores[width])]

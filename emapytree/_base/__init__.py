@@ -1,0 +1,1 @@
+"""Foundations that know nothing of trees or averages: errors, argument checks, memory, files, torch's private names."""

@@ -1,0 +1,24 @@
+"""Finish a write that Ctrl-C, or a signal handler that exits, would leave half done."""
+
+from collections.abc import Callable
+
+# A handler may interrupt again and again. An action that raises of its own accord must not loop for ever.
+_MOST_ATTEMPTS = 100
+
+
+def despite_interrupts(action: Callable[[], object]) -> None:
+    """Call `action`, which must be safe to repeat, until it returns. Then raise the interrupt, if there was one."""
+    try:
+        action()
+    except Exception:
+        raise
+    except BaseException:
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                action()
+                break
+            except Exception:
+                raise
+            except BaseException:
+                continue
+        raise

@@ -1,0 +1,174 @@
+"""Copy on write: a tensor reads memory that it must not change, and moves to a copy before its first write.
+
+torch's own lazy clone cannot serve, since anything that takes a pointer, such as compiled code, makes it copy.
+"""
+
+import copy
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from . import memory, torch_private
+
+_IN_PLACE_OPERATORS = {"__setitem__"} | {
+    f"__i{operator}__"
+    for operator in "add sub mul truediv div floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
+}
+# Most of a forward pass: these neither write their arguments nor return a view of one.
+_PURE = {functional.linear, functional.conv1d, functional.conv2d, functional.conv3d, functional.layer_norm, torch.addmm}
+
+
+class Protected(Tensor):
+    """A tensor under a `Protection`. So is every view of it, `.data` included. Other results are plain tensors."""
+
+    _protection: "Protection"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch_private.without_subclasses():
+            if func in _PURE:
+                return func(*args, **kwargs)
+            for tensor in _protected(_written(func, args, kwargs)):
+                _move_off(tensor)
+            result = func(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                _protect_views(result, (*args, *kwargs.values()))
+            return result
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = plain(self).numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __array__(self, dtype: Any = None) -> Any:
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._unprotected().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._unprotected(), memo)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
+        return repr(self._unprotected())
+
+    def _unprotected(self) -> Tensor:
+        return nn.Parameter(plain(self), self.requires_grad) if isinstance(self, nn.Parameter) else plain(self)
+
+
+class Protection:
+    """Keeps one tensor's memory, `original`, from being written through that tensor or any view of it.
+
+    It changes the tensors' class in place, and `end` changes it back. Only raw pointers get past it.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.original = plain(tensor)
+        self._members: dict[int, tuple[Any, type]] = {}
+        self.add(tensor)
+
+    def add(self, tensor: Tensor) -> None:
+        members, key = self._members, id(tensor)
+        forget = functools.partial(_forget, weakref.ref(self), key)
+        members[key] = weakref.ref(tensor, forget), type(tensor)
+        vars(tensor)["_protection"] = self
+        torch_private.mark_as_parameter(tensor, type(tensor) is nn.Parameter)
+        tensor.__class__ = _protected_type(type(tensor))
+
+    def _alive(self) -> Iterator[tuple[Tensor, type]]:
+        return ((tensor, kind) for ref, kind in list(self._members.values()) if (tensor := ref()) is not None)
+
+    def covers(self, tensor: Tensor) -> bool:
+        return memory.same_storage(tensor, self.original)
+
+    def move_to_copy(self) -> None:
+        """Put all members that are on the original memory onto one copy, so that they stay views of each other."""
+        original = self.original
+        with torch_private.inference_mode(original.is_inference()):
+            block = original.as_strided((memory.extent(original),), (1,)).clone().untyped_storage()
+            start = original.storage_offset() * original.element_size()
+            for tensor, _ in self._alive():
+                if self.covers(tensor):
+                    offset = tensor.storage_offset() - start // tensor.element_size()
+                    empty = original.new_empty(0, dtype=tensor.dtype)
+                    tensor.data = empty.set_(block, offset, tensor.shape, tensor.stride())
+
+    def end(self) -> None:
+        for tensor, kind in self._alive():
+            tensor.__class__ = kind
+            vars(tensor).pop("_protection", None)
+            if kind is nn.Parameter:
+                torch_private.mark_as_parameter(tensor, None)
+        self._members.clear()
+
+
+def can_protect(tensor: Any) -> bool:
+    """True for dense tensors with values, unless their class already intercepts torch's functions."""
+    return (
+        isinstance(tensor, Tensor)
+        and not torch_private.intercepts_functions(type(tensor))
+        and memory.is_dense(tensor)
+        and not tensor.is_meta
+        and tensor.numel() > 0
+    )
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """A plain, unprotected tensor on the same memory, outside autograd."""
+    with torch_private.without_subclasses():
+        return tensor.detach()
+
+
+def _forget(protection: Any, key: int, _: Any) -> None:
+    if (alive := protection()) is not None:
+        alive._members.pop(key, None)
+
+
+@functools.cache
+def _protected_type(kind: type) -> type:
+    return Protected if kind in (Tensor, nn.Parameter) else type(kind.__name__, (Protected, kind), {})
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> Any:
+    """The arguments that a call may write, by torch's conventions and the few exceptions to them."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if name in ("requires_grad_", "share_memory_", "detach_"):
+        return ()
+    if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
+        return args[:1] or tuple(kwargs.values())[:1]
+    if "batch_norm" in name or "instance_norm" in name:
+        if "training" in kwargs or "use_input_stats" in kwargs:
+            statistics = (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
+            return statistics if kwargs.get("training") or kwargs.get("use_input_stats") else ()
+        return args[3:5] if len(args) > 5 and args[5] is True else ()
+    if kwargs.get("max_norm") is not None or "moving_avg" in name or torch_private.declares_writes(func):
+        return args
+    return (kwargs.get("out"),)
+
+
+def _protected(values: Any) -> list[Protected]:
+    """The protected tensors among some arguments, and in lists among them."""
+    flat = [item for value in values for item in (value if isinstance(value, (list, tuple)) else (value,))]
+    return [value for value in flat if isinstance(value, Protected)]
+
+
+def _move_off(tensor: Protected) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_move_off)(tensor)  # type: ignore[no-any-return]
+    if tensor._protection.covers(tensor):
+        tensor._protection.move_to_copy()
+
+
+def _protect_views(result: Any, arguments: Any) -> None:
+    for output in result if isinstance(result, list | tuple) else (result,):
+        if type(output) is Tensor and memory.is_dense(output):
+            for tensor in _protected(arguments):
+                if tensor._protection.covers(output):
+                    tensor._protection.add(output)
+                    break

@@ -1,0 +1,127 @@
+"""Every private name of torch that the package uses. tests/internals/test_torch_private.py tries each.
+
+Only `Average`'s overrides of `_apply`, `_save_to_state_dict` and `_load_from_state_dict` stand elsewhere.
+"""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import _IncompatibleKeys
+from torch.utils import _pytree
+
+IncompatibleKeys = _IncompatibleKeys
+PYTREE_NODES = _pytree.SUPPORTED_NODES
+
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_sub_ = torch._foreach_sub_
+
+has_storage = torch._C._has_storage
+can_set_data = torch._has_compatible_shallow_copy_type
+# In this context, torch treats every subclass of Tensor as a plain one.
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+# `torch.inference_mode(flag)` without its Python frames, in which an interrupt could leave the mode switched on.
+inference_mode: Any = torch._C._InferenceMode
+
+# The dicts in a module's `vars` that hold its tensors and children.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+# Where torch.compile and activation checkpointing keep the real module.
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
+# Where a quantized layer keeps its weights, in an opaque object.
+PACKED_PARAMETERS = "_packed_params"
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been written in place, other than through `.data`."""
+    return tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors on one storage, on any device."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def mark_as_parameter(tensor: Tensor, is_parameter: bool | None) -> None:
+    """Have a subclass of Tensor count as an `nn.Parameter`. False changes nothing, and None takes the mark off."""
+    if is_parameter is None:
+        vars(tensor).pop("_is_param", None)
+    elif is_parameter:
+        vars(tensor)["_is_param"] = True
+
+
+def intercepts_functions(kind: type[Tensor]) -> bool:
+    """Whether a tensor class has a `__torch_function__` or a `__torch_dispatch__` of its own."""
+    function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    usual = vars(Tensor)["__torch_function__"].__func__, torch._C._disabled_torch_function_impl
+    return function not in usual or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def declares_writes(function: Any) -> bool:
+    """Whether this is an operator from `torch.ops` whose schema says that it writes an argument."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        function = getattr(function, "default", None)
+    return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
+
+
+def module_tables(module: nn.Module) -> tuple[Any, Any, Any]:
+    """The parameters, buffers and children of a module itself, by name."""
+    state = vars(module)
+    return state["_parameters"], state["_buffers"], state["_modules"]
+
+
+def non_persistent_names(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def convert_own_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """What `module.to()` does, without going into the children."""
+    module._apply(convert, recurse=False)
+
+
+def library() -> ctypes.CDLL:
+    """torch's extension module, through which its C functions and its OpenMP runtime are found."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def handle_offset() -> int:
+    """Where a tensor's Python object keeps the address of the C++ tensor, found by looking."""
+    sample = torch.empty(1, device="cpu")
+    fields = (ctypes.c_int64 * (torch._C.TensorBase.__basicsize__ // 8)).from_address(id(sample))
+    return 8 * list(fields).index(sample._cdata)
+
+
+def local_shard(dtensor: Any) -> Tensor:
+    """The very tensor inside a DTensor. `to_local()` gives a new object at each call."""
+    return dtensor._local_tensor  # type: ignore[no-any-return]
+
+
+def make_dtensor(shard: Tensor, mesh: Any, placements: tuple[Any, ...], shape: torch.Size) -> Tensor:
+    """Unlike `DTensor.from_local`, it does not move an offloaded shard back to the accelerator."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(shape, torch.empty(shape, device="meta").stride(), shard.dtype)
+    return DTensor(shard, DTensorSpec(mesh, placements, meta), requires_grad=False)
+
+
+def is_fsdp1_parameter(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
+
+
+def is_fsdp2_module(module: nn.Module) -> bool:
+    return hasattr(type(module), "reshard") and hasattr(type(module), "_get_fsdp_state")
+
+
+def fsdp2_shards(module: Any) -> list[tuple[Tensor, Tensor]]:
+    """For each parameter that an FSDP2 module manages: what stands in the model now, and the sharded one."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [
+        (getattr(managed._module_info.module, managed._module_info.param_name), managed.sharded_param)
+        for group in filter(None, groups)
+        for managed in group.fsdp_params
+    ]

@@ -1,0 +1,319 @@
+"""`Engine`: the one owner of an average's state. Start reading here."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ._base.errors import names, warn
+from ._base.interrupts import despite_interrupts
+from ._read import swap
+from ._read.view import View
+from ._read.view_base import NoView, SuppliedView
+from ._store.clock import Clock
+from ._store.store import Store
+from ._store.supplied import SuppliedStore
+from ._tree import sharding
+from ._tree.walk import Iterators, Walk, materialize
+from ._update.plan import Plan
+from ._update.runners import Inline, Overlap
+from .schedules import _rate, _warn_of_float32
+
+
+class Engine:
+    """Owns the live tree, the settings, the store and the clock, and the plan, view and runner derived from them.
+
+    Nothing else invalidates a plan or refreshes a view. Outside `update`, the store is reached through the two
+    gates, `reading` and `rewriting`.
+    """
+
+    def __init__(self, live: Any, store: Store, schedules: Sequence[Callable[[int], float]]) -> None:
+        self.live = materialize(live)
+        self.store = store
+        self.schedules = list(schedules)  # One for each average that the store keeps.
+        self.clock = Clock()
+        self.update_after_step, self.update_every = 0, 1
+        self.on_nonfinite, self.on_change = "propagate", "raise"
+        self.iterators: Iterators = {}
+        self.runner = Inline()
+        self._start_derived()
+
+    def _start_derived(self) -> None:
+        self.plan: Plan | None = None
+        self.view = SuppliedView(self.store) if isinstance(self.store, SuppliedStore) else NoView()
+        self.warned: set[str] = set()
+        self._finalizer = weakref.finalize(self, self.runner.forget)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self.reading():
+            state = {**vars(self), "clock": Clock(**{**vars(self.clock), "handed_out": {}})}
+        return {key: value for key, value in state.items() if key not in ("plan", "view", "warned", "_finalizer")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_derived()  # No walk: an average inside its own model is unpickled before that is whole.
+
+    # The rule of docs/schedules.md.
+
+    def update(self, tree: Any = None, decay: float | None = None) -> None:
+        clock = self.clock
+        if clock.handed_out or swap.OPEN or self.runner.error:
+            self.prepare_to_write("update")
+        live = self.live if tree is None else materialize(tree)
+        if not clock.initted or clock.step % self.update_every == 0:
+            self.apply(live, clock.step + 1, decay)
+        else:
+            clock.step += 1
+        self.live = live
+
+    def apply(self, live: Any, step: int, decay: float | None = None) -> None:
+        """Make the update of this step: a copy until the warm-up has ended, and then a lerp."""
+        t, n, u = self.clock.counts(step, self.update_after_step)
+        if not self.clock.initted or t <= 0:
+            rates = [1.0] * len(self.schedules)
+        elif decay is not None:
+            rates = [1 - decay]
+        else:
+            rates = [_rate(schedule, t, n, u) for schedule in self.schedules]
+        counters = {"step": step, "initted": 1, "applied_at": step, "gap": n, "updates": u}
+        plan = self.current_plan(live)
+        if plan.frozen and any(leaf.requires_grad for leaf in plan.frozen):
+            plan = self._answer_thawing(plan)
+        if not self.move(plan, rates, counters):
+            self.clock.step = step
+
+    def move(self, plan: Plan, rates: Sequence[float], counters: dict[str, int]) -> bool:
+        """Move the averages toward a plan's tree and set the counters: both or neither, whatever interrupts.
+
+        False if `on_nonfinite` had the update skipped.
+        """
+        clock, view, runner = self.clock, self.view, self.runner
+        try:
+            if swap.OPEN:
+                swap.refuse_inside(self, "update", plan.walk)
+            if 0 < min(rates) < plan.least_rate and "resolution" not in self.warned:
+                _warn_of_float32(min(rates), "Pass dtype=torch.float64")
+                self.warned.add("resolution")
+            work = plan.work(view.mirrors)
+            if self.on_nonfinite != "propagate" and (where := plan.find_nonfinite(work)):
+                self._report_nonfinite(where)
+                return False
+            if plan.gathering:
+                sharding.drop_gathered(plan.gathering)
+            view.before_update(clock.initted)
+            seed, done = clock.passes, []  # type: ignore[var-annotated]
+
+            def write() -> None:
+                runner.run(work, rates, seed, done, view.after_update)
+                vars(clock).update(counters, passes=seed + 1)
+
+            despite_interrupts(write)
+            if view.reacts_to_mode:
+                runner.wait()  # `after_update` calls the layers' own code, which must not run beside the user's.
+            return True
+        finally:
+            if not plan.reusable:
+                plan.release()
+
+    # The plan.
+
+    def current_plan(self, live: Any) -> Plan:
+        """A valid plan of the live tree, or of its successor, with no update in flight and the view linked."""
+        self.runner.wait()
+        self.view = self.view.checked()
+        plan = self.plan
+        if plan is None or plan.tree is not live or not plan.is_valid():
+            self.view.copy_edits_to_store()
+            self.plan = None  # Its pointers are void as soon as the store follows the tree.
+            walk = self.walk(live)
+            if self.on_change == "adapt" and not self.store.fits(walk):
+                swap.refuse_inside(self, "adapt", walk)
+                self.store.adapt(walk)
+            plan = Plan(walk, self.store)
+            self.iterators = walk.iterators
+            self.view = self.view.following(walk)
+            self.plan = plan
+        return plan
+
+    def adapt(self, live: Any) -> None:
+        """Accept this tree as the live one, whatever has changed in it."""
+        with self.rewriting("adapt") as store:
+            walk = self.walk(live)
+            swap.refuse_inside(self, "adapt", walk)
+            store.adapt(walk)
+            self.live = live
+        self.warned.discard("unfrozen")
+        self.current_plan(live)
+
+    def adapt_if_allowed(self) -> None:
+        """With `on_change="adapt"`, what is saved or loaded has the shapes that the model has now."""
+        if self.on_change == "adapt" and not swap.OPEN:
+            with contextlib.suppress(TypeError, ValueError, RuntimeError):  # A broken model must not strand the store.
+                self.current_plan(self.live)
+
+    def plan_for(self, tree: Any) -> Plan:
+        """A plan that reads any tree. The store follows it only if it is the live one."""
+        if tree is self.live:
+            return self.current_plan(tree)
+        with self.reading() as store:
+            return Plan(self.walk(tree), store, is_live=False)
+
+    def walk(self, tree: Any) -> Walk:
+        return Walk(tree, self.iterators if tree is self.live else None)
+
+    # The two gates.
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Store]:
+        """No update is in flight, and what the user wrote to the view or the counters has been taken in."""
+        self.runner.wait()
+        self.read_back_counters()
+        self.view = self.view.checked()
+        self.view.copy_edits_to_store()
+        self.store.look_up()
+        yield self.store
+
+    @contextlib.contextmanager
+    def exporting(self) -> Iterator[tuple[Walk, Store]]:
+        """`reading`, with a walk of the live tree. The store follows that tree if it can, and is given either way."""
+        self.warn_if_not_averaged()
+        self.runner.wait()
+        try:
+            walk = self.current_plan(self.live).walk
+        except (TypeError, ValueError, RuntimeError):
+            walk = self._walk_if_possible()
+        with self.reading() as store:
+            yield walk, store
+
+    def _walk_if_possible(self) -> Walk:
+        try:
+            return self.walk(self.live)
+        except (TypeError, ValueError):
+            return Walk(None)
+
+    @contextlib.contextmanager
+    def rewriting(self, action: str | None) -> Iterator[Store]:
+        """Like `reading`, but the plan is dropped and the view refreshed afterwards.
+
+        An `action` changes values, and is refused by that name inside a swap. Without one the store only moves.
+        """
+        if action:
+            swap.refuse_inside(self, action)
+        with self.reading() as store:
+            try:
+                yield store
+            finally:
+                despite_interrupts(self._drop_derived)
+
+    def _drop_derived(self) -> None:
+        self.plan = None
+        self.runner.forget()
+        self.view.forget_first_values()
+        self.view.copy_from_store()
+
+    def rewrite(self, action: str, values: Sequence[Any], clock: Clock | None = None) -> None:
+        """Write checked values into the store and replace the clock: all of it, whatever interrupts."""
+        with self.rewriting(action) as store:
+
+            def write() -> None:
+                store.write(values)
+                self.clock = clock or self.clock
+                self._drop_derived()
+
+            despite_interrupts(write)
+
+    def prepare_to_write(self, action: str) -> None:
+        """What even a skipped step must do: refuse inside a swap, read the counters back, raise a late error."""
+        swap.refuse_inside(self, action)
+        self.read_back_counters()
+        self.clock.handed_out.clear()
+        self.store.copies_handed_out = []
+        if self.runner.error:
+            self.runner.wait()
+
+    def read_back_counters(self) -> Clock:
+        if self.clock.handed_out and self.clock.read_back(self.update_after_step, self.update_every):
+            # A state was loaded through the tensors of `state_dict()`.
+            self.runner.wait()
+            self.view = self.view.checked(keep_edits=False)
+            self.store.take_back_copies()
+            self._drop_derived()
+        return self.clock
+
+    # The rest of the derived state.
+
+    def averaged_tree(self) -> Any:
+        if self.clock.handed_out:
+            self.read_back_counters()
+        if isinstance(self.store, SuppliedStore):
+            self.runner.wait()
+        else:
+            plan = self.current_plan(self.live)
+            if type(self.view) is NoView:
+                self.view = View(self, self.store, plan.walk)
+        if not self.clock.initted:
+            self.view.note_first_values(self.store)
+        return self.view.current(self)
+
+    def has_view(self) -> bool:
+        return isinstance(self.view, View)
+
+    def set_overlap(self, overlap: bool) -> None:
+        if overlap != self.runner.overlaps:
+            self.runner.wait()
+            self.use_runner(Overlap() if overlap else Inline())
+            self.view.wait_for(self.runner)
+
+    def use_runner(self, runner: Inline) -> None:
+        self._finalizer()
+        self.runner, self._finalizer = runner, weakref.finalize(self, runner.forget)
+
+    def set_counter(self, counter: str, value: int) -> None:
+        clock = self.read_back_counters()
+        if counter == "step" and value != clock.step:
+            clock.jump_to(value, self.update_after_step, self.update_every)
+        elif counter == "initted":
+            clock.initted = int(bool(value))
+
+    # Warnings.
+
+    def is_averaging(self) -> bool:
+        clock = self.read_back_counters()
+        return bool(clock.initted) and clock.applied_at >= self.update_after_step
+
+    def warn_if_not_averaged(self, old_copy_too: bool = True) -> None:
+        clock = self.read_back_counters()
+        if not clock.initted:
+            warn(
+                "the average has had no update, so it is still the tree as it was at construction. Call "
+                "ema.update() after each optimizer step, or ema.attach(optimizer)."
+            )
+        # Up to an `update_every` of 3, the copy is too recent to matter.
+        elif old_copy_too and self.update_every > 3 and 0 < clock.applied_at < min(clock.step, self.update_after_step):
+            warn(
+                f"the warm-up of {self.update_after_step} steps has not ended, so at step {clock.step} the average is "
+                f"only a copy of the weights of step {clock.applied_at}. Use the live weights, or pass "
+                f"update_after_step=0 and update_every=1."
+            )
+
+    def _report_nonfinite(self, where: str) -> None:
+        cause = f"{where} has a NaN or an infinity that its average does not"
+        if self.on_nonfinite == "raise":
+            raise FloatingPointError(
+                f"{cause}. The average is unchanged. Restore the weights, or use on_nonfinite='skip'."
+            )
+        warn(f"{cause}, so this update is skipped.")
+
+    def _answer_thawing(self, plan: Plan) -> Plan:
+        """Parameters that `trainable_only` left out have come to need gradients."""
+        if self.on_change == "adapt" and not isinstance(self.store, SuppliedStore):
+            self.adapt(plan.tree)
+            return self.current_plan(plan.tree)
+        if "unfrozen" not in self.warned:
+            paths = sorted(path for path in self.store.frozen if plan.walk.leaves[path].requires_grad)
+            warn(
+                f"{names(paths)} now require gradients, but trainable_only left them out when they were "
+                f"frozen, so they are not averaged. Call ema.adapt() to average them from here on."
+            )
+            self.warned.add("unfrozen")
+        return plan

@@ -1,0 +1,1 @@
+"""The cheap check that a tree is still what it was, which is what makes raw pointers safe."""

@@ -1,0 +1,112 @@
+"""The cheap check that trees and their tensors are still what they were when a plan was made."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from operator import attrgetter, eq, is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _kernels
+from .._base import torch_private
+from .._tree import containers, leaves, sharding
+from .._tree.walk import Walk
+
+_DTYPE = attrgetter("dtype")
+
+
+class Guard:
+    """Watches the walks' containers and leaves, and the memory of some private tensors besides.
+
+    While `is_valid()`, every container holds the same objects, and every tensor has the same pointer, storage
+    size, shape, strides and dtype.
+    """
+
+    def __init__(self, walks: Sequence[Walk], private: Iterable[Tensor] = ()) -> None:
+        self._entries: list[list[Any]] = [[], [], []]
+        for walk in walks:
+            for column, more in zip(self._entries, walk.entries):
+                column += more
+        self._dicts = [container for walk in walks for container in walk.dicts]
+        self._sequences = [sequence for walk in walks for sequence in walk.sequences]
+        self._nodes = [node for walk in walks for node in walk.nodes]
+        self._tensors: list[Tensor] = []
+        self._wrappers = []
+        for walk in walks:
+            for leaf in (*walk.leaves.values(), *walk.non_persistent.values()):
+                if leaves.is_inspectable(leaf):
+                    self._tensors.append(leaf)
+                elif leaves.is_wrapper(leaf):
+                    self._wrappers.append(leaf)
+                    if leaves.is_inspectable(inner := sharding.local(leaf)):
+                        self._tensors.append(inner)
+        self._fingerprints = list(map(leaves.fingerprint, self._wrappers))
+        self._private = list(private)
+        probe = _kernels.compiled("_guard.probe", "numba")
+        self._probe = None
+        if probe and _usable(probe):
+            self._probe = probe.Probe(self._entries, self._dicts, self._tensors, self._private)
+        else:
+            self._storages = list(map(Tensor.untyped_storage, self._private))
+            self._recorded = list(self._measures())
+
+    def is_valid(self) -> bool:
+        for items, before in self._sequences:
+            if len(items) != len(before) or not all(map(is_, items, before)):
+                return False
+        for value, node in self._nodes:
+            now = containers.expand(value)
+            if now is None or now.keys != node.keys or not all(map(is_, now.children, node.children)):
+                return False
+        if self._wrappers and list(map(leaves.fingerprint, self._wrappers)) != self._fingerprints:
+            return False
+        if self._probe:
+            return bool(self._probe.is_valid())
+        dicts, keys, values = self._entries
+        try:
+            with torch_private.without_subclasses():
+                same_objects = all(map(is_, map(dict.__getitem__, dicts, keys), values))
+                return same_objects and all(map(eq, self._measures(), self._recorded))
+        except (KeyError, RuntimeError):  # A key is gone, or a tensor has become one without strides.
+            return False
+
+    def _measures(self) -> Iterable[Any]:
+        """Lazy and a tensor at a time, which keeps the cache warm and the garbage collector quiet."""
+        tensors, storage = self._tensors, torch.UntypedStorage
+        return chain(
+            map(len, self._dicts),
+            zip(
+                map(Tensor.data_ptr, tensors),
+                map(storage.nbytes, map(Tensor.untyped_storage, tensors)),
+                map(Tensor.size, tensors),
+                map(Tensor.stride, tensors),
+                map(_DTYPE, tensors),
+            ),
+            zip(map(storage.data_ptr, self._storages), map(storage.nbytes, self._storages)),
+        )
+
+
+@functools.cache
+def _usable(probe: Any) -> bool:
+    """Whether the compiled check works with this build of torch: it must notice each kind of change."""
+    changes: list[Callable[[dict[str, Any]], object]] = [
+        lambda tree: tree.update(w=None),
+        lambda tree: tree.update(other=None),
+        lambda tree: tree["w"].t_(),
+        lambda tree: setattr(tree["w"], "data", tree["w"].clone()),
+        lambda tree: setattr(tree["w"], "data", tree["w"].view(torch.int32)),
+    ]
+    try:
+        for change in changes:
+            tensor = torch.zeros(2, 2, dtype=torch.float32, device="cpu")
+            tree, keep = {"w": tensor}, tensor.detach()
+            check = probe.Probe([[tree], ["w"], [tensor]], [tree], [tensor], [keep])
+            was_valid = check.is_valid()
+            change(tree)
+            if not was_valid or check.is_valid():
+                return False
+    except Exception:  # The check in Python gives the same answers, only more slowly.
+        return False
+    return True

@@ -1,0 +1,88 @@
+"""Which kernel takes which pairs. Compilers are imported only when a kernel is about to run."""
+
+import functools
+import importlib
+import importlib.util
+import os
+from typing import Any
+
+import torch
+
+from .._base import torch_private
+from .._base.arguments import STORAGE_DTYPES
+from .._base.errors import warn
+from .foreach import Foreach
+from .pairs import Kernel, Pair, is_flat, make
+
+# For each kind of device, the module with its fused kernel and the compiler that it needs.
+_FUSED = {"cpu": ("_kernels.cpu", "numba"), "cuda": ("_kernels.cuda", "triton")}
+
+
+def choose(pairs: list[Pair]) -> list[Kernel]:
+    """Kernels for averaged pairs that agree in devices and dtypes."""
+    target, source = pairs[0].targets[0], pairs[0].source
+    module = compiled(*_FUSED[target.device.type]) if target.device.type in _FUSED else None
+    fused: Any = module and verified(module, target.device, target.dtype, source.dtype)
+    covered: list[Pair] = []
+    rest: list[Pair] = []
+    for pair in pairs:
+        (covered if fused and is_flat(pair) else rest).append(pair)
+    return [*([fused(covered)] if covered else []), *([Foreach(rest)] if rest else [])]
+
+
+def expected_name(average: torch.Tensor, live: torch.dtype, flat: bool = True) -> str:
+    """The name of the kernel that `choose` should give an average, told without importing or compiling it."""
+    compiler = _FUSED.get(average.device.type, ("", ""))[1]
+    fits = flat and average.dtype in STORAGE_DTYPES and live in STORAGE_DTYPES
+    return compiler if fits and compiler and _may_compile() and _is_installed(compiler) else Foreach.name
+
+
+@functools.cache
+@torch.inference_mode(False)
+def verified(module: Any, device: torch.device, target: torch.dtype, source: torch.dtype) -> Any:
+    """A module's kernel for these dtypes, if it has one that builds and agrees with foreach on a small case."""
+    kernel = module.Fused
+    if target not in kernel.dtypes or source not in kernel.dtypes:
+        return None
+    try:
+        old, new = (torch.linspace(*span, kernel.trial_size, device=device) for span in ((-3, 2), (5, -1)))
+        old[1] = new[1] = -torch.inf
+        found, expected = (Pair([old.to(target, copy=True)], new.to(source), True) for _ in range(2))
+        with torch_private.inference_mode(True):
+            for tried in (kernel([found]), Foreach([expected])):
+                make(tried.steps([0.3], 1), [])
+        # Where only one side fuses the multiply-add, a rare value rounds the other way.
+        ours, theirs = found.targets[0].double(), expected.targets[0].double()
+        if ours.isclose(theirs, 0.02, 1e-5).all() and ours.isclose(theirs, 1e-5, 1e-5).double().mean() > 0.995:
+            return kernel
+        problem = "disagrees with foreach"
+    except Exception as error:
+        problem = f"cannot be built ({error!r})"
+    warn(f"the {kernel.name} kernel {problem} on {device}, so the slower foreach kernel runs.")
+    return None
+
+
+def compiled(module: str, compiler: str) -> Any:
+    """A module of this package that needs a compiler, or None if that is missing or switched off."""
+    return _import(module, compiler) if _may_compile() and _is_installed(compiler) else None
+
+
+def _may_compile() -> bool:
+    choice = os.environ.get("EMAPYTREE_KERNEL") or "auto"
+    if choice not in ("auto", "foreach"):
+        raise ValueError(f"EMAPYTREE_KERNEL is {choice!r}. Set it to 'auto' or 'foreach', or unset it.")
+    return choice == "auto"
+
+
+@functools.cache
+def _is_installed(compiler: str) -> bool:
+    return importlib.util.find_spec(compiler) is not None
+
+
+@functools.cache
+def _import(module: str, compiler: str) -> Any:
+    try:
+        return importlib.import_module(f"..{module}", __package__)
+    except Exception as error:
+        warn(f"{compiler} is installed but failed to load, so the slower foreach kernel runs: {error!r}")
+        return None

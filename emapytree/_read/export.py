@@ -1,0 +1,139 @@
+"""Copies of the average: as a flat dict, or as a whole model. Neither needs the live tree to match the store."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base.errors import names, warn
+from .._base.protection import Protection, can_protect, plain
+from .._store import defaults
+from .._store.store import Store
+from .._tree import leaves, sharding
+from .._tree.walk import Walk
+from . import modes
+from .clone import clone
+from .links import unlinked
+
+
+@torch.inference_mode(False)
+def weights(walk: Walk, store: Store, dtype: torch.dtype | None, gather: bool) -> dict[str, Tensor]:
+    slots, result, seen = store.by_path, {}, set()
+    unmerged = unmerged_values(walk, store)
+    for path in dict.fromkeys([*walk.leaves, *slots]):
+        leaf = walk.leaves.get(path)
+        if path in slots:
+            tensor, live, must_copy = slots[path].exported(), slots[path].spec.dtype, True
+        elif path in store.shared and leaves.is_array(leaf):
+            # A frozen backbone is too large to copy. Only its tied names are, as safetensors demands.
+            tensor = shared(path, unmerged.get(path, leaf))
+            live, must_copy = tensor.dtype, id(leaf) in seen or not isinstance(leaf, Tensor)
+            seen.add(id(leaf))
+        else:
+            continue
+        tensor = tensor.to(_wanted(dtype, leaf, live), copy=must_copy)
+        result[path] = sharding.full(tensor) if gather else tensor
+    return {**result, **_extra_state(walk)}
+
+
+def _wanted(dtype: torch.dtype | None, leaf: Any, live: torch.dtype) -> torch.dtype:
+    return dtype if dtype and live.is_floating_point and not defaults.is_exact(leaf, live) else live
+
+
+def shared(path: str, leaf: Any) -> Tensor:
+    """A shared leaf as files want it."""
+    if leaves.is_inspectable(leaf):
+        return plain(leaf).contiguous()
+    return (leaf if isinstance(leaf, Tensor) else leaves.as_tensor(path, leaf)).detach()
+
+
+def shared_values(walk: Walk, store: Store) -> dict[str, Tensor]:
+    """The live values of the shared leaves, which make another tree complete."""
+    unmerged = unmerged_values(walk, store)
+    found = ((path, unmerged.get(path, walk.leaves.get(path))) for path in store.shared)
+    return {path: leaves.as_tensor(path, leaf) for path, leaf in found if leaves.is_array(leaf)}
+
+
+def _extra_state(walk: Walk) -> dict[str, Any]:
+    """What modules save through `get_extra_state`. It is not averaged, but a strict load needs it."""
+    return {
+        f"{prefix}_extra_state": module.get_extra_state()
+        for prefix, module in walk.modules
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+    }
+
+
+@torch.inference_mode(False)
+def model(walk: Walk, store: Store, dtype: torch.dtype | None) -> Any:
+    """A copy of the walked tree that holds the average, in eval mode, and shares no memory with anything."""
+    if not store.fits(walk):
+        old, store = store, store.adapted_copy(walk)
+        new = [
+            p
+            for p, slot in store.by_path.items()
+            if p not in old.by_path or old.by_path[p].spec.shape != slot.spec.shape
+        ]
+        if new:
+            warn(f"{names(new)} are new or resized, so what has no average yet is exported with its live values.")
+    unmerged, everything = unmerged_values(walk, store), walk.leaves | walk.non_persistent
+    first = store.slots[0]
+    elsewhere = first.tensors[0].device if first.tensors[0].device != first.spec.device else None
+    sources: dict[str, Tensor] = {}
+    made: dict[int, Any] = {}
+    given: dict[str, Any] = {}
+    for path, leaf in everything.items():
+        slot = store.by_path.get(path)
+        if id(slot or leaf) not in made:
+            if slot or leaves.is_inspectable(leaf):
+                source = sources[path] = slot.tensors[0] if slot else plain(unmerged.get(path, leaf))
+                wanted = _wanted(dtype, leaf, slot.spec.dtype if slot else leaf.dtype)
+                new_leaf = leaves.like(leaf, source.to(source.device if slot else elsewhere, wanted, copy=True))
+                if isinstance(leaf, nn.Parameter):
+                    new_leaf.requires_grad_(leaf.requires_grad)
+            else:
+                new_leaf = copy.deepcopy(leaf)
+            made[id(slot or leaf)] = new_leaf
+        given[path] = made[id(slot or leaf)]
+    tree = _cloned(walk, given, store)
+    own = Walk(tree)
+    now = modes.Modes(own, modes.reacting(own))
+    if now.any_in_eval:  # The copy believes its adapters merged, or holds a cache of the raw weights.
+        now.to_training()
+        for path, leaf in Walk(tree).leaves.items():
+            if path in sources and isinstance(leaf, Tensor):
+                leaves.write(path, leaf, sources[path])
+    modes.set_to_eval(own)
+    return tree
+
+
+def _cloned(walk: Walk, given: Mapping[str, Any], store: Store) -> Any:
+    return walk.rebuild(given, lambda p, module: clone(p, module, given, store.shared), modes.jax_modules_to_eval)
+
+
+@torch.inference_mode(False)
+def unmerged_values(walk: Walk, store: Store) -> dict[str, Tensor]:
+    """The training values of the shared leaves into which live layers, being in eval mode, have merged something.
+
+    They are found by switching a copy of the model, which borrows the live weights, to training mode.
+    """
+    if not store.shared or all(module.training for module in modes.reacting(walk)):
+        return {}
+    borrowed: dict[int, Any] = {}
+    protections: dict[int, Protection] = {}
+    everything = walk.leaves | walk.non_persistent
+    for path, leaf in everything.items():
+        if id(leaf) not in borrowed:
+            borrowed[id(leaf)] = alias = unlinked(leaf, path in walk.leaves)
+            if can_protect(alias):
+                protections[id(leaf)] = Protection(alias)
+    try:
+        tree = _cloned(walk, {path: borrowed[id(leaf)] for path, leaf in everything.items()}, store)
+    except RuntimeError:  # A model that cannot be copied is read as it stands.
+        return {}
+    own = Walk(tree)
+    modes.Modes(own, modes.reacting(own)).to_training()
+    found = {path: leaf for path, leaf in Walk(tree).leaves.items() if path in store.shared and path in everything}
+    protected = ((path, leaf, protections.get(id(everything[path]))) for path, leaf in found.items())
+    return {path: plain(leaf) for path, leaf, protection in protected if protection and not protection.covers(leaf)}

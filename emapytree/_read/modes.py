@@ -1,0 +1,80 @@
+"""Layers that act when their mode changes: they merge an adapter into a weight, or cache a function of their weights.
+
+Their weights are changed only in training mode, where nothing is merged or cached, and then the mode is put back.
+"""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._tree.walk import Walk
+
+# Their `train` leaves weights alone, and switching every transformer twice at each update would take milliseconds.
+_PASSIVE = ("torch.nn.modules.module", "torch.nn.parallel.distributed", "transformers.modeling_utils")
+
+
+def reacting(walk: Walk) -> list[nn.Module]:
+    """The modules that override `train`, and the roots that override `eval`. Parents come first."""
+    roots = set(map(id, walk.roots))
+    return [m for _, m in walk.modules if _overrides(m, "train") or (id(m) in roots and _overrides(m, "eval"))]
+
+
+def _overrides(module: nn.Module, method: str) -> bool:
+    return getattr(type(module), method).__module__ not in _PASSIVE
+
+
+class Modes:
+    """The modes of a tree's modules at one moment. Switching leaves torch's random numbers alone."""
+
+    def __init__(self, walk: Walk, reacting: list[nn.Module]) -> None:
+        self._reacting, self._roots = reacting, walk.roots
+        self._training = {module: module.training for _, module in walk.modules} if reacting else {}
+        self.any_in_eval = not all(module.training for module in reacting)
+
+    def to_training(self) -> None:
+        self._switch((module, True) for module in self._reacting)
+
+    def restore(self) -> None:
+        self._switch((module, self._training[module]) for module in self._reacting)
+        for module, training in self._training.items():
+            if module.training != training:
+                module.training = training
+
+    def _switch(self, wanted: Iterable[tuple[nn.Module, bool]]) -> None:
+        for module, training in wanted:
+            if module.training != training:
+                with torch.random.fork_rng(devices=[]):
+                    module.eval() if not training and module in self._roots else module.train(training)
+
+
+def set_to_eval(walk: Walk) -> None:
+    for root in walk.roots:
+        try:
+            with torch.random.fork_rng(devices=[]):
+                root.eval()
+        except NotImplementedError:  # A module from torch.export keeps the mode that it was traced in.
+            continue
+
+
+def merged_flags(walk: Walk) -> list[tuple[nn.Module, bool]]:
+    """Adapter layers, each with whether it is merged. PEFT, loralib and their copies all call that `merged`."""
+    layers: Iterable[Any] = (m for _, m in walk.modules if "merged" in vars(m) or hasattr(type(m), "merged"))
+    return [(layer, merged) for layer in layers if isinstance(merged := layer.merged, bool)]
+
+
+def jax_modules_to_eval(value: Any, earlier: Any) -> Any:
+    """A Flax or Equinox module for inference. A Flax one takes the modes that its user gave its predecessor."""
+    nnx, equinox = sys.modules.get("flax.nnx"), sys.modules.get("equinox")
+    if equinox and isinstance(value, equinox.Module):
+        return equinox.nn.inference_mode(value)
+    if nnx and isinstance(value, nnx.Module):
+        value.eval()
+        before = dict(nnx.iter_graph(earlier)) if isinstance(earlier, nnx.Module) else {}
+        for path, module in nnx.iter_graph(value) if before else ():
+            for flag in ("deterministic", "use_running_average"):
+                if isinstance(module, nnx.Module) and hasattr(module, flag) and hasattr(before.get(path), flag):
+                    setattr(module, flag, getattr(before[path], flag))
+    return value

@@ -1,0 +1,135 @@
+"""What the engine asks of a view, and the two simple answers: there is none, or it is the caller's own tree."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base.errors import names, warn
+from .._base.protection import Protection, can_protect
+from .._store.store import Slot, Store
+from .._store.supplied import SuppliedStore
+from .._tree import sharding
+from .._tree.walk import Walk
+from . import modes
+
+
+class NoView:
+    """Until `ema_pytree` is read, there is nothing to keep current."""
+
+    tree: Any = None
+    reacts_to_mode = False  # Whether `after_update` calls layers' own `train`.
+
+    def __init__(self) -> None:
+        self.mirrors: Mapping[Slot, Tensor] = {}  # Cast copies for the pass to keep. A new dict when they change.
+        self._first_sums: list[tuple[str, Tensor, Tensor]] | None = None
+
+    def checked(self, keep_edits: bool = True) -> "NoView":
+        """The view to go on with, after a look at what its user has done to it."""
+        return self
+
+    def following(self, walk: Walk) -> "NoView":
+        """The view to go on with, now that the store has followed this walk of the live tree."""
+        return self
+
+    def current(self, owner: Any) -> Any:
+        return self.tree
+
+    def copy_edits_to_store(self) -> None: ...
+
+    def copy_from_store(self) -> None: ...
+
+    def before_update(self, initted: int) -> None:
+        """Like `copy_edits_to_store`, less the mirrors, which the pass looks at itself."""
+
+    def after_update(self) -> None:
+        """Like `copy_from_store`, less the mirrors."""
+
+    def _walk(self) -> Walk:
+        return Walk(None)
+
+    def wait_for(self, runner: Any) -> None:
+        """Make the view's modules wait for an overlapped update, however they are reached."""
+        own = self._walk()
+        for _, module in own.modules if runner.overlaps else ():
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_pre_hook(runner.wait)
+                module.register_state_dict_pre_hook(runner.wait)
+
+    def note_first_values(self, store: Store) -> None:
+        """Before any update: remember enough to tell whether weights get loaded into the view."""
+        if self._first_sums is None:
+            own = self._walk()
+            # Buffers are left out, since a teacher in training mode writes its own.
+            slots = [s for s in store.slots if not own.modules or isinstance(own.leaves.get(s.paths[0]), nn.Parameter)]
+            self._first_sums = [(s.paths[0], s.tensors[0], s.tensors[0].sum()) for s in slots if s.rule == "average"]
+
+    def _warn_if_first_update_overwrites(self) -> None:
+        sums, self._first_sums = self._first_sums, None
+        if sums:
+            self.copy_edits_to_store()
+            if written := [path for path, tensor, was in sums if not tensor.sum().isclose(was, 0, 0, True)]:
+                warn(
+                    f"{names(written)} were written through ema.ema_pytree, but the first update copies the live "
+                    f"weights over them. To start from saved weights, use ema.reset(weights) or ema.load_weights."
+                )
+
+    def forget_first_values(self) -> None:
+        self._first_sums = None
+
+
+class SuppliedView(NoView):
+    """The caller's `ema_pytree`, which is the store itself. Only what its layers derive from it can go stale."""
+
+    def __init__(self, store: SuppliedStore) -> None:
+        super().__init__()
+        self._store, self.tree = store, store.tree
+        self._own = Walk(None)
+        self._reacting: list[nn.Module] = []
+        self._gathering: list[Any] = []
+
+    def freeze(self) -> None:
+        """Switch off the tree's gradients, and put it in eval mode."""
+        own = self._store.walk()
+        stored = {path: own.leaves[path] for path in self._store.by_path}
+        for leaf in stored.values():
+            if isinstance(leaf, Tensor) and leaf.requires_grad:
+                leaf.requires_grad_(False) if leaf.is_leaf else leaf.detach_()
+        watched = stored.items() if modes.reacting(own) else ()
+        protections = {path: Protection(leaf) for path, leaf in watched if can_protect(leaf)}
+        modes.set_to_eval(own)
+        merged = [path for path, protection in protections.items() if not protection.covers(stored[path])]
+        for protection in protections.values():
+            protection.end()
+        if merged:
+            warn(
+                f"eval() rewrites {names(merged)} of ema_pytree, as when an adapter is merged, and those tensors are "
+                f"the average itself, so it will be wrong. Leave ema_pytree out, and use the view that is made."
+            )
+
+    def _walk(self) -> Walk:
+        return self._store.walk()
+
+    def following(self, walk: Walk | None) -> NoView:
+        self._own = self._store.walk()
+        self._reacting = modes.reacting(self._own)
+        self._gathering = sharding.gathering(module for _, module in self._own.modules)
+        self.reacts_to_mode = bool(self._reacting)
+        return self
+
+    def before_update(self, initted: int) -> None:
+        if not initted:
+            self._warn_if_first_update_overwrites()
+        sharding.drop_gathered(self._gathering)
+
+    def after_update(self) -> None:
+        if self._reacting:
+            now = modes.Modes(self._own, self._reacting)
+            now.to_training()
+            now.restore()
+
+    def copy_from_store(self) -> None:
+        self.following(None)
+        sharding.drop_gathered(self._gathering)
+        self.after_update()

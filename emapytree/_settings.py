@@ -1,0 +1,82 @@
+"""An average's settings as descriptors: an assignment is checked and takes effect, or says that it cannot."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from ._base import arguments
+from ._base.errors import warn
+from .schedules import InverseGamma
+
+
+class _Named:
+    """Knows the attribute that it stands for."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, average: Any, owner: type | None = None) -> Any:
+        return self if average is None else self.read(average)
+
+    def read(self, average: Any) -> Any:
+        raise NotImplementedError
+
+
+class Setting(_Named):
+    """The engine's attribute of the same name."""
+
+    def __init__(self, check: Callable[[str, Any], Any]) -> None:
+        self._check = check
+
+    def read(self, average: Any) -> Any:
+        return getattr(average._engine, self.name)
+
+    def __set__(self, average: Any, value: Any) -> None:
+        setattr(average._engine, self.name, self._check(self.name, value))
+
+
+class Counter(_Named):
+    """One of the clock's counters, as a tensor that may also be written in place."""
+
+    def __init__(self, doc: str) -> None:
+        self.__doc__ = doc
+
+    def read(self, average: Any) -> Any:
+        return average._engine.clock.as_tensor(self.name)
+
+    def __set__(self, average: Any, value: Any) -> None:
+        average._engine.set_counter(self.name, arguments.integer(self.name, int(value), 0))
+
+
+class ScheduleField(_Named):
+    """A field of the default schedule."""
+
+    def read(self, average: Any) -> Any:
+        return getattr(self._schedule(average), self.name)
+
+    def __set__(self, average: Any, value: Any) -> None:
+        average.schedule = dataclasses.replace(self._schedule(average), **{self.name: value})
+
+    def _schedule(self, average: Any) -> InverseGamma:
+        if not isinstance(average.schedule, InverseGamma):
+            raise AttributeError(
+                f"{self.name} belongs to the default schedule, but this average follows {average.schedule!r}. "
+                f"Read or assign ema.schedule."
+            )
+        return average.schedule
+
+
+class Fixed(_Named):
+    """A name that looks like a setting, but cannot be one. It is kept as any attribute is, with a warning."""
+
+    def __init__(self, remedy: str = "Pass it to a new average, and move the values over with load_weights().") -> None:
+        self._remedy = remedy
+
+    def read(self, average: Any) -> Any:
+        if self.name not in vars(average):
+            raise AttributeError(self.name)
+        return vars(average)[self.name]
+
+    def __set__(self, average: Any, value: Any) -> None:
+        warn(f"assigning {self.name} has no effect on the average. {self._remedy}")
+        vars(average)[self.name] = value

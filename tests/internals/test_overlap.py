@@ -1,0 +1,146 @@
+import threading
+import time
+
+import pytest
+import torch
+
+from emapytree import _kernels
+
+from helpers import copied, net, run, same, shift, started
+
+pytestmark = pytest.mark.usefixtures("kernel")
+
+
+def in_the_worker(monkeypatch, action):
+    def run_later(self, *arguments, original=_kernels.Pass.run):
+        if threading.current_thread() is not threading.main_thread():
+            action()
+        original(self, *arguments)
+
+    monkeypatch.setattr(_kernels.Pass, "run", run_later)
+
+
+@pytest.fixture
+def slow(monkeypatch):
+    in_the_worker(monkeypatch, lambda: time.sleep(0.03))
+
+
+def train(model, optimizer):
+    optimizer.zero_grad()
+    model(torch.randn(4, 3)).square().sum().backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_weights_may_change_right_after_update_returns(slow, dtype):
+    model = net()
+    plain, overlapped = started(model, dtype=dtype), started(model, dtype=dtype, overlap=True)
+    for _ in range(5):
+        plain.update()
+        overlapped.update()
+        shift(model)
+    same(overlapped, plain)
+
+
+def test_update_returns_before_the_work_is_done(monkeypatch):
+    gate = threading.Event()
+    ema = started({"w": torch.zeros(1)}, overlap=True)
+    store = ema.state_dict()["average/w"]
+    in_the_worker(monkeypatch, lambda: gate.wait(30))
+    ema.update({"w": torch.ones(1)})
+    assert store == 0
+    gate.set()
+    assert ema.weights()["w"] == 0.5
+
+
+@pytest.mark.parametrize("read", ["ema(x)", "held(x)", "ema.weights()", "copied(ema)", "copied(held)", "swapped(ema)"])
+def test_every_read_waits(slow, read):
+    def swapped(ema):
+        with ema.swapped() as model:
+            return copied(model)
+
+    model, results = net().bfloat16(), []
+    averages = [started(model), started(model, overlap=True)]
+    views = [ema.ema_pytree for ema in averages]
+    shift(model)
+    for ema, held in zip(averages, views):
+        ema.update()
+        x = torch.ones(2, 3).bfloat16()
+        results.append(eval(read, {"ema": ema, "held": held, "x": x, "copied": copied, "swapped": swapped}))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_supplied_teacher_waits_when_it_is_called_directly(slow):
+    model, teachers, outputs = net(), [net(), net()], []
+    for teacher, overlap in zip(teachers, (False, True)):
+        ema = started(model, ema_pytree=teacher, overlap=overlap)
+        outputs.append(teacher(torch.ones(2, 3)))
+        assert ema.step == 1
+    assert torch.equal(*outputs)
+
+
+WRITES = {
+    "nothing": lambda model: None,
+    "in place": lambda model: model[0].weight.detach().clamp_(-0.01, 0.01),
+    "through data": lambda model: model[0].weight.data.clamp_(-0.01, 0.01),
+    "a second, fused optimizer": lambda model: torch.optim.Adam(model.parameters(), 0.1, fused=True).step(),
+    "to shared memory": lambda model: model.share_memory(),
+    "freed and refilled": lambda model: model[0].weight.untyped_storage().resize_(0).resize_(48).fill_(0),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("start", [0, 3])
+def test_attached_it_is_right_whatever_happens_between_steps(slow, write, start):
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    plain, overlapped = started(model), started(model, overlap=True)
+    plain.attach(optimizer)
+    overlapped.attach(optimizer)
+    for step in range(5):
+        train(model, optimizer)
+        if step >= start:
+            WRITES[write](model)
+    same(overlapped, plain)
+
+
+def test_overlap_can_be_switched_on_and_off(slow):
+    model = net().bfloat16()
+    plain, switched = started(model), started(model)
+    view = switched.ema_pytree
+    for overlap in (True, False):
+        switched.overlap = overlap
+        run(plain, 1)
+        switched.update()
+        assert ("emapytree" in [thread.name for thread in threading.enumerate()]) == overlap
+        same(view, plain.weights())
+
+
+def test_training_may_go_on_once_the_hook_is_removed(slow):
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    averages = [started(model), started(model, overlap=True)]
+    with averages[0].attach(optimizer), averages[1].attach(optimizer):
+        for _ in range(3):
+            train(model, optimizer)
+    train(model, optimizer)
+    same(*averages)
+
+
+@pytest.mark.parametrize("call", ["update", "state_dict"])
+def test_a_workers_exception_surfaces_on_the_next_call(monkeypatch, call):
+    in_the_worker(monkeypatch, lambda: 1 / 0)
+    ema = started(net(), overlap=True, update_every=9)
+    ema._engine.runner.join()
+    with pytest.raises(ZeroDivisionError):
+        getattr(ema, call)()
+
+
+def test_no_thread_outlives_the_average(monkeypatch):
+    ema = started({"w": torch.zeros(1)}, overlap=True)
+    ema.weights()
+    in_the_worker(monkeypatch, lambda: time.sleep(0.5))
+    ema.update()
+    assert "emapytree" in [thread.name for thread in threading.enumerate()]
+    del ema
+    assert "emapytree" not in [thread.name for thread in threading.enumerate()]

@@ -1,0 +1,84 @@
+"""torch's private names stand in one file, and each still does what we take it to do.
+
+Those for DTensors and FSDP run in the distributed tests.
+"""
+
+import ast
+import ctypes
+import re
+
+import torch
+from torch import nn
+
+from emapytree._base import torch_private
+
+from helpers import ROOT
+
+
+def test_no_other_file_uses_a_private_name_of_torch():
+    module_names = {*vars(nn.Module()), *vars(nn.Module), *dir(torch.Tensor)} - {"_call_impl"}
+    for path in (ROOT / "emapytree").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())) if path.name != "torch_private.py" else ():
+            if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr):
+                owner = ast.unparse(node.value)
+                assert not re.match(r"(torch|nn|Tensor|dist)\b", owner), (path, node.attr)
+                assert owner == "self" or node.attr not in module_names, (path, node.attr)
+            elif isinstance(node, ast.Import | ast.ImportFrom) and re.match(
+                r"(from|import) torch\b", ast.unparse(node)
+            ):
+                assert not re.search(r"[. ]_[a-z]", ast.unparse(node)), path
+
+
+def test_the_overridden_methods_still_exist():
+    assert all(hasattr(nn.Module, name) for name in ("_apply", "_save_to_state_dict", "_load_from_state_dict"))
+
+
+def test_tensors():
+    tensor = torch.zeros(2)
+    before = torch_private.version(tensor)
+    torch_private.foreach_copy_([tensor], [torch.ones(2)])
+    torch_private.foreach_lerp_([tensor], [torch.full((2,), 3.0)], 0.5)
+    assert tensor.tolist() == [2, 2] and torch_private.version(tensor) > before
+    assert (
+        torch_private.storage_id(tensor) == torch_private.storage_id(tensor[1:]) != torch_private.storage_id(tensor + 1)
+    )
+    assert torch_private.has_storage(tensor) and not torch_private.has_storage(tensor.to_sparse())
+    assert torch_private.can_set_data(tensor, tensor.half()) and not torch_private.can_set_data(
+        tensor, tensor.to("meta")
+    )
+    assert ctypes.c_int64.from_address(id(tensor) + torch_private.handle_offset()).value == tensor._cdata
+    assert torch_private.library().aoti_torch_get_data_ptr
+    with torch_private.inference_mode(True):
+        assert torch.is_inference_mode_enabled() and not torch.is_grad_enabled()
+
+
+def test_subclasses_and_operators():
+    class Quiet(torch.Tensor): ...
+
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            return "intercepted"
+
+    kinds = (torch.Tensor, nn.Parameter, Quiet, Loud)
+    assert [torch_private.intercepts_functions(kind) for kind in kinds] == [False, False, False, True]
+    quiet, loud = torch.ones(1).as_subclass(Quiet), torch.ones(1).as_subclass(Loud)
+    with torch_private.without_subclasses():
+        assert loud.sum() == 1
+    for mark in (True, None):
+        torch_private.mark_as_parameter(quiet, mark)
+        assert isinstance(quiet, nn.Parameter) == bool(mark)
+    operators = (torch.ops.aten.copy_, torch.ops.aten.add.out, torch.ops.aten.add.Tensor, torch.add)
+    assert list(map(torch_private.declares_writes, operators)) == [True, True, False, False]
+
+
+def test_modules():
+    model = nn.Sequential(nn.Linear(1, 1))
+    model.register_buffer("cache", torch.ones(1), persistent=False)
+    assert list(map(list, torch_private.module_tables(model))) == [[], ["cache"], ["0"]]
+    assert torch_private.non_persistent_names(model) == {"cache"}
+    torch_private.convert_own_tensors(model, torch.Tensor.double)
+    assert (model.cache.dtype, model[0].weight.dtype) == (torch.float64, torch.float32)
+    assert type(model.load_state_dict(model.state_dict())) is torch_private.IncompatibleKeys
+    assert dict in torch_private.PYTREE_NODES
+    assert torch_private.WRAPPED_CHILDREN[0] in torch_private.module_tables(torch.compile(model))[2]
