@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,22 +13,25 @@ from .._base import torch_private
 from .._base.arguments import STORAGE_DTYPES
 from .._base.errors import warn
 from .foreach import Foreach
-from .pairs import Kernel, Pair, is_flat, make
+from .pairs import Kernel, Pair, has_flat_mirror, is_flat, make
 
 # For each kind of device, the module with its fused kernel and the compiler that it needs.
 _FUSED = {"cpu": ("_kernels.cpu", "numba"), "cuda": ("_kernels.cuda", "triton")}
 
 
-def choose(pairs: list[Pair]) -> list[Kernel]:
-    """Kernels for averaged pairs that agree in devices and dtypes."""
-    target, source = pairs[0].targets[0], pairs[0].source
+def choose(pairs: Sequence[Pair], places: list[int]) -> list[tuple[list[int], Kernel]]:
+    """Kernels for the averaged pairs at these places, which agree in devices and dtypes, each with its places."""
+    target, source = pairs[places[0]].targets[0], pairs[places[0]].source
     module = compiled(*_FUSED[target.device.type]) if target.device.type in _FUSED else None
     fused: Any = module and verified(module, target.device, target.dtype, source.dtype)
-    covered: list[Pair] = []
-    rest: list[Pair] = []
-    for pair in pairs:
-        (covered if fused and is_flat(pair) else rest).append(pair)
-    return [*([fused(covered)] if covered else []), *([Foreach(rest)] if rest else [])]
+    shares: dict[Any, list[int]] = {}
+    for place in places:
+        shares.setdefault(fused if fused and is_flat(pairs[place]) else Foreach, []).append(place)
+    return [(share, kind([_less_unfit_mirror(pairs[place]) for place in share])) for kind, share in shares.items()]
+
+
+def _less_unfit_mirror(pair: Pair) -> Pair:
+    return pair if pair.mirror is None or has_flat_mirror(pair) else pair._replace(mirror=None)
 
 
 def expected_name(average: torch.Tensor, live: torch.dtype, flat: bool = True) -> str:

@@ -19,7 +19,7 @@ from numba.extending import intrinsic, overload, register_jitable
 
 from . import rounding, threads
 from .jit import compile_c, pointer
-from .pairs import Pair, Step
+from .pairs import Pair, Step, addresses
 
 BLOCK = 2**15  # Elements that a thread claims at a time. Their live values stay in cache for every average.
 BLOCKS_TO_THREAD = 4  # For less, waking a second thread costs more than it saves.
@@ -35,11 +35,11 @@ class Fused:
     """A table of the pairs' addresses, and the compiled loop over it."""
 
     name = "numba"
+    keeps_mirrors = False
     dtypes = tuple(_ELEMENTS)
     trial_size = 1001
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
-        self._pairs = pairs  # Keeps the memory alive.
         targets, source = pairs[0].targets, pairs[0].source
         self._rounds = targets[0].dtype in rounding.DROPPED_BITS
         self._work = _compiled(targets[0].dtype, source.dtype).ctypes
@@ -56,6 +56,12 @@ class Fused:
         self._where = self._table.ctypes.data, *self._table.shape
         self._address = ctypes.c_void_p(ctypes.addressof(self._job))
         self._pack = struct.Struct(f"5q{len(targets)}d").pack_into
+
+    def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:
+        found = addresses(sources) if sources else None
+        if found:
+            self._table[:, 2] = found
+        return bool(found) or not sources
 
     def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
         self._pack(self._job, 0, 0, rounding.offset(seed) if self._rounds else 0, *self._where, *rates)

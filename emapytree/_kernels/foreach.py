@@ -28,14 +28,12 @@ class Columns(NamedTuple):
         targets = [list(column) for column in zip(*(pair.targets for pair in pairs))]
         return cls(targets, [pair.source for pair in pairs], [pair.position for pair in pairs])
 
-    def copies(self) -> list[Step]:
-        return [partial(foreach_copy_, targets, self.sources) for targets in self.targets]
-
 
 class Foreach:
     """Pairs cut into batches. Its steps are to be made in inference mode."""
 
     name = "foreach"
+    keeps_mirrors = False
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
         target = pairs[0].targets[0]
@@ -53,6 +51,9 @@ class Foreach:
             self._finite = list(self._cut(finite)) if self._converts or not finite else [Columns.of(finite)]
             # On a device, kept pieces would hold the model's memory after it has moved away.
             self._others = list(self._cut(others)) if self._on_cpu else []
+
+    def rebind(self, sources: Sequence[Tensor] | None) -> bool:
+        return False
 
     def _cut(self, pairs: Sequence[Pair]) -> Iterable[Columns]:
         return map(Columns.of, batches(pairs, CPU_BATCH if self._on_cpu else DEVICE_BATCH))

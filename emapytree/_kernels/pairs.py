@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
+from math import gcd
 from operator import methodcaller
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from .._base import memory
 # One write to the averages. Where it is a single call into C, no interrupt can fall inside it.
 Step = Callable[[], object]
 _CALL = methodcaller("__call__")
+_T = TypeVar("_T")
 
 
 class Pair(NamedTuple):
@@ -33,6 +35,16 @@ class Kernel(Protocol):
     """
 
     name: str
+    # Whether its steps take the edits of each pair's mirror and write it again, as mirrors.py lays down. If so, it
+    # is given only mirrors that pass `has_flat_mirror`, and some of its pairs may have none.
+    keeps_mirrors: bool
+
+    def rebind(self, sources: Sequence[Tensor] | None) -> bool:
+        """Read from these tensors, one for each pair and laid out as its source was, and hold no older one.
+
+        False if it cannot, as when `addresses` refuses them: the kernel is then dropped. After None, it is not
+        run until it has others. The pass keeps the current sources alive.
+        """
 
     def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
         """The writes of one update, each to be made before the next is asked for.
@@ -56,6 +68,24 @@ def is_flat(pair: Pair) -> bool:
         and not pair.source.is_neg()
         and not any(tensor.data_ptr() % tensor.element_size() for tensor in tensors)
     )
+
+
+def has_flat_mirror(pair: Pair) -> bool:
+    """Whether the pair has a mirror that a fused kernel can treat as a second array like the source."""
+    mirror = pair.mirror
+    return mirror is not None and mirror.dtype == pair.source.dtype and is_flat(pair._replace(source=mirror))
+
+
+def addresses(sources: Sequence[Tensor]) -> list[int] | None:
+    """Where tensors of one dtype start, or None if one is misaligned or lazily negated, which strides do not show."""
+    found = list(map(Tensor.data_ptr, sources))
+    size = sources[0].element_size()
+    return found if gcd(size, *found) == size and not any(map(Tensor.is_neg, sources)) else None
+
+
+def pick(items: list[_T], places: Sequence[int]) -> list[_T]:
+    """The items at these places, which are distinct and in order."""
+    return items if len(places) == len(items) else [items[place] for place in places]
 
 
 def batches(pairs: Iterable[Pair], limit: int) -> Iterator[list[Pair]]:
