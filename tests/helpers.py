@@ -1,4 +1,7 @@
 import contextlib
+import gc
+import itertools
+import linecache
 import os
 import subprocess
 import sys
@@ -91,3 +94,35 @@ def python(code, *arguments, timeout=240, **environment):
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
     assert result.returncode == 0, result.stderr[-4000:]
     return result.stdout.strip()
+
+
+def interrupted(action, line):
+    """Call `action`, with a KeyboardInterrupt at the nth line of the package that it runs. True if it got there."""
+    lines, package, tracer = itertools.count(), str(ROOT / "emapytree"), sys.gettrace()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(package) or frame.f_code.co_name in ("__del__", "_forget"):
+            return None
+        # Python handles no signal between a `with` block and the call that leaves it, but it does trace there.
+        leaves_block = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+        if event == "line" and not leaves_block and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(tracer)
+    return False
+
+
+@contextlib.contextmanager
+def without_garbage_collector():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -1,7 +1,6 @@
-"""Random trees, and random sequences of calls, against a plain float64 model."""
+"""Random trees against a plain float64 model."""
 
 import collections
-import io
 import types
 
 import numpy as np
@@ -9,13 +8,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 from torch import nn
 
 from emapytree import EMAPytree
 from emapytree.schedules import Constant
 
-from helpers import Reference, close, copied, net, refused, same, shift, started
+from helpers import Reference, close, same, shift, started
 
 pytestmark = pytest.mark.usefixtures("kernel")
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -65,78 +63,3 @@ def test_random_trees(recipe, decay):
     close(ema.weights(torch.float64), reference.values)
     assert isinstance(view, np.ndarray) == isinstance(tree, np.ndarray)
     same(started(view).weights(), ema.weights())
-
-
-class Run(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.model, self.reference, self.saved, self.view = net(), Reference(0.8), None, None
-        self.ema = started(self.model, 0.8)
-        self.reference.update(self.model)
-
-    @rule()
-    def update(self):
-        shift(self.model)
-        self.ema.update()
-        self.reference.update(self.model)
-
-    @rule()
-    def swap(self):
-        live = copied(self.model)
-        with self.ema.swapped():
-            close(self.model, self.reference.values, 0.01)
-        same(self.model, live)
-
-    @rule(how=st.sampled_from(["data", "parameter", "assign", "layer"]))
-    def rebind(self, how):
-        layer = self.model[0]
-        if how == "data":
-            layer.weight.data = torch.randn_like(layer.weight).T.contiguous().T
-        elif how == "parameter":
-            layer.bias = nn.Parameter(torch.randn_like(layer.bias))
-        elif how == "assign":
-            self.model.load_state_dict(copied(self.model), assign=True)
-        else:
-            self.model[0] = nn.Linear(3, 4).to(layer.weight.dtype)
-
-    @rule(dtype=st.sampled_from(FLOATS))
-    def cast(self, dtype):
-        nn.ModuleList([self.model, self.ema]).to(dtype)
-
-    @rule()
-    def take_the_view(self):
-        self.view = self.ema.ema_pytree
-
-    @rule()
-    def offer_a_wrong_tree(self):
-        with refused(self.ema, ValueError, "shape"):
-            self.ema.update(net(5))
-
-    @rule()
-    def save(self):
-        file = io.BytesIO()
-        torch.save(self.ema.state_dict(), file)
-        self.saved = file.getvalue(), dict(self.reference.values), self.reference.count
-
-    @precondition(lambda self: self.saved)
-    @rule(fresh=st.booleans())
-    def load(self, fresh):
-        data, values, self.reference.count = self.saved
-        self.reference.values = dict(values)
-        if fresh:
-            self.ema, self.view = EMAPytree(self.model, schedule=Constant(0.8)), None
-        self.ema.load_state_dict(torch.load(io.BytesIO(data), weights_only=True))
-
-    @invariant()
-    def agrees(self):
-        # Through the state and the held view, since reading weights() would bring the plan up to date.
-        state = self.ema.state_dict()
-        close({key: state["average/" + key.replace(".", "/")] for key in self.reference.values}, self.reference.values)
-        assert state["step"] == self.reference.count
-        if self.view is not None:
-            close(self.view, self.reference.values, 0.01)
-
-
-def test_random_sequences_of_calls():
-    run_state_machine_as_test(Run, settings=settings(max_examples=40, stateful_step_count=25))

@@ -2,6 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from emapytree import EMAPytree
+
 from helpers import close, copied, net, refused, run, same, shift, started
 
 pytestmark = pytest.mark.usefixtures("kernel")
@@ -98,3 +100,59 @@ def test_copy_to_another_model_makes_it_whole_or_leaves_it_alone():
     with pytest.raises(ValueError, match="shape"):
         ema.copy_to(narrow)
     same(narrow, before)
+
+
+@pytest.mark.parametrize(
+    "inside", ["model.bfloat16()", "model.half().float()", "model.load_state_dict(other, assign=True)"]
+)
+@pytest.mark.parametrize("trainable_only", [False, True])
+def test_what_would_round_or_replace_the_training_weights_is_undone(inside, trainable_only):
+    model, other = net(), copied(net())
+    model[0].requires_grad_(False)
+    model.register_buffer("table", torch.rand(9), persistent=False)
+    ema = started(model, trainable_only=trainable_only)
+    run(ema, 2)
+    live, kept, table, parameters = copied(model), copied(other), model.table.clone(), list(model.parameters())
+    with ema.swapped():
+        exec(inside)
+    same(model, live)
+    same(other, kept)
+    assert torch.equal(model.table, table) and all(a is b for a, b in zip(model.parameters(), parameters))
+
+
+def test_a_shared_leaf_that_is_written_inside_comes_back_too():
+    model = net()
+    model[0].requires_grad_(False)
+    ema, before, pointer = started(model, trainable_only=True), copied(model), model[0].weight.data_ptr()
+    with ema.swapped():
+        model[0].weight.data.mul_(3)
+        torch.testing.assert_close(model[0].weight, 3 * before["0.weight"])
+    same(model, before)
+    assert model[0].weight.data_ptr() == pointer
+
+
+@pytest.mark.parametrize("inside", ["model.to('meta')", "del model[3]", "model[3] = nn.Linear(4, 9)"])
+def test_a_model_that_cannot_take_its_weights_back_gives_them_with_the_error(ema, inside):
+    live, average = copied(ema.pytree), ema.weights()
+    with pytest.raises(RuntimeError, match=r"'3\.bias'|'0\.bias'") as caught, ema.swapped() as model:
+        exec(inside, {"model": model, "nn": nn})
+    same(caught.value.weights, live)
+    same(ema.weights(), average)
+
+
+@pytest.mark.parametrize(
+    "tree", [lambda m: m.state_dict(), lambda m: m[0].weight.detach()[1:], lambda m: m[3].bias.detach().numpy()]
+)
+def test_an_average_of_the_same_memory_is_protected_under_any_name(tree):
+    model = net()
+    ema, other = started(model), started(tree(model))
+    with ema.swapped(), refused(other, RuntimeError, r"inside swapped\(\)"):
+        other.update()
+
+
+@pytest.mark.parametrize("read", ["weights()", "export()", "swapped().__enter__()"])
+def test_an_old_copy_from_the_warm_up_comes_with_a_warning(read):
+    ema = EMAPytree(net())
+    run(ema, 8)
+    with pytest.warns(UserWarning, match="warm-up of 100 steps has not ended.*step 1"):
+        eval(f"ema.{read}")

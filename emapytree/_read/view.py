@@ -203,21 +203,25 @@ class View(NoView):
             return self
         now = Walk(self.tree)
         found = now.leaves | now.non_persistent
-        cause = self._surgery(found)
-        if not cause:
-            self._take_rebound(found, keep_edits)
-            self._own.put_back({id(link.leaf) for link in self._links.values() if not link.taken_over})
-            self._watch()
-            found = self._own.leaves | self._own.non_persistent
-            foreign = [p for k in self._links.values() for p in k.paths if k.slot and found.get(p) is not k.leaf]
-            cause = f"{names(foreign)} came to belong to another layer or container" if foreign else ""
+        cause = self._surgery(found) or self._put_leaves_back()
         if cause:
             warn(
                 f"{cause} in ema.ema_pytree, so that tree is no longer kept current. The average is intact, and "
                 f"ema.ema_pytree gives a new view. To merge, strip or reshape the averaged model, use ema.export()."
             )
             return self._abandon()
+        self._take_rebound(found, keep_edits)
+        self._own.put_back({id(link.leaf) for link in self._links.values() if not link.taken_over})
+        self._watch()
         return self
+
+    def _put_leaves_back(self) -> str:
+        """Return the view's own leaves to its own containers. What is still foreign then is not its to change."""
+        saved = [link for link in self._links.values() if link.paths[0] in self._own.leaves]
+        self._own.put_back({id(link.leaf) for link in saved})
+        now = Walk(self.tree).leaves
+        foreign = [path for link in saved for path in link.paths if now.get(path, link.leaf) is not link.leaf]
+        return f"{names(foreign)} came to belong to another layer or container" if foreign else ""
 
     def _surgery(self, found: Mapping[str, Any]) -> str:
         for link in self._links.values():
@@ -248,7 +252,10 @@ class View(NoView):
                 dropped.append(path)
             if leaves.is_inspectable(live.get(path)) and memory.same_storage(values, live[path]) and link.slot:
                 parted.append(path)
+            own_leaf = link.leaf
             link.show(link.source, values.dtype, values.device)
+            if link.leaf is not own_leaf:
+                self._own.put_back({id(own_leaf)}, link.leaf)
         if dropped:
             warn(
                 f"{names(dropped)} are shared with the live tree, so what was written to them in ema.ema_pytree is "

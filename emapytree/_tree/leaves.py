@@ -119,10 +119,13 @@ def _check_tensor(path: str, tensor: Tensor) -> None:
         kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else str(tensor.layout)
         raise TypeError(f"{name(path)} is a {kind} tensor. Convert it to a plain dense one. {SHARE_IT}")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(
-            f"{name(path)} is a {type(tensor).__name__}, a tensor subclass that hides its memory. "
-            f"Convert it to a plain tensor. {SHARE_IT}"
-        )
+        remedy = f"Convert it to a plain tensor. {SHARE_IT}"
+        if tensor.requires_grad:
+            remedy = (
+                "It is trained, so it must not be shared. Build the average on a dict of the inner tensors that "
+                "hold the values (torchao's float8 weights keep them in `_tensor`), and evaluate in swapped()."
+            )
+        raise TypeError(f"{name(path)} is a {type(tensor).__name__}, a tensor subclass that hides its memory. {remedy}")
     if not torch_private.has_storage(tensor):
         raise TypeError(f"{name(path)} is traced by torch.func. Use emapytree.functional inside transforms.")
     if not memory.is_backed(tensor):

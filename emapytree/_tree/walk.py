@@ -164,15 +164,18 @@ class Walk:
             keys += container
         return dicts, keys, list(map(dict.get, dicts, keys))
 
-    def put_back(self, ids: set[int]) -> None:
-        """Return the leaves with these ids to the dicts and lists in which something has replaced them."""
+    def put_back(self, ids: set[int], instead: Any = None) -> None:
+        """Return the leaves with these ids to the dicts and lists in which something has replaced them.
+
+        With `instead`, that object takes their places.
+        """
         for container, key, value in zip(*self.entries):
             if id(value) in ids and container.get(key) is not None:
-                container[key] = value
+                container[key] = value if instead is None else instead
         for sequence, items in self.sequences:
             for index, item in enumerate(items[: len(sequence)]):
                 if id(item) in ids:
-                    sequence[index] = item
+                    sequence[index] = item if instead is None else instead
 
     def rebuild(
         self,

@@ -1,0 +1,168 @@
+"""Counters, settings, and the ways to choose a decay."""
+
+import itertools
+import threading
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+from emapytree import EMAPytree, functional, schedules
+from emapytree.schedules import Debiased, Linear, NumUpdates, Schedule
+
+from helpers import copied, net, refused, run, same, shift, started
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_state_that_is_filled_in_place_resumes(dtype, tmp_path):
+    def build():
+        model = nn.Conv2d(3, 4, 2).to(dtype, memory_format=torch.channels_last)
+        return EMAPytree(model, schedule=Debiased(0.9), update_every=2)
+
+    whole, resumed = build(), build()
+    view = resumed.ema_pytree
+    run(whole, 6)
+    dcp.save(whole.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(resumed.state_dict(), checkpoint_id=tmp_path)
+    for _ in range(3):
+        run(whole, 1)
+        resumed.update(whole.pytree)
+    same(resumed, whole)
+    same(view, whole.weights())
+
+
+def test_a_write_through_the_state_is_not_undone_by_a_cast_view():
+    ema = started({"w": torch.ones(1, dtype=torch.bfloat16)})
+    view = ema.ema_pytree
+    ema.state_dict()["average/w"].fill_(5)
+    ema.update()
+    assert view["w"] == 3
+
+
+@pytest.mark.parametrize("assign", ["ema.step = 100_000", "ema.step.fill_(100_000)", "ema.step += 100_000"])
+def test_an_assigned_step_counts_as_that_many_updates(assign):
+    ema = EMAPytree(torch.ones(1, dtype=torch.float64), schedule=NumUpdates(0.9999))
+    ema.reset(torch.zeros(1))
+    exec(assign)
+    ema.update()
+    assert ema().item() == pytest.approx(1e-4)
+
+
+def test_reading_the_step_loses_none():
+    ema, stop = started(torch.zeros(1)), threading.Event()
+    ema.schedule = lambda t: 0.5 + 0 * int(ema.step)
+
+    def log():
+        while not stop.wait(1e-5):
+            int(ema.step), bool(ema.initted), repr(ema)
+
+    logger = threading.Thread(target=log)
+    logger.start()
+    for _ in range(3000):
+        ema.update()
+    stop.set()
+    logger.join()
+    assert ema.step == 3001
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [("decay", 0.1), ("rules", {}), ("dtype", torch.float64), ("device", "cpu"), ("trainable_only", True)],
+)
+def test_a_setting_that_cannot_change_says_so(setting, value):
+    ema = started(net())
+    with pytest.warns(UserWarning, match=f"assigning {setting} has no effect"):
+        setattr(ema, setting, value)
+    assert getattr(ema, setting) == value
+
+
+def test_a_decay_may_be_a_number_or_come_with_the_update():
+    ema = EMAPytree(torch.zeros(1), schedule=0.5)
+    ema.update(decay=0.9)
+    assert (ema.schedule, ema.update_every, ema.update_after_step) == (schedules.Constant(0.5), 1, 0)
+    ema.update(torch.tensor([8.0]), decay=0.75)
+    ema.update()
+    assert ema().item() == 5
+    with refused(ema, ValueError, "decay"):
+        ema.update(decay=2)
+    state = functional.update(
+        functional.update(functional.init(torch.zeros(1)), torch.zeros(1)), torch.ones(1), schedule=0.75
+    )
+    assert functional.average(state) == 0.25
+
+
+def test_a_users_schedule_sees_all_three_counts():
+    seen = []
+
+    class Spy(Schedule):
+        def __call__(self, t, n=1, u=None):
+            seen.append((t, n, u))
+            return 0.5
+
+    run(EMAPytree(net(), schedule=Spy(), update_after_step=2, update_every=3), 10)
+    assert seen == [(2, 2, 1), (5, 3, 2), (8, 3, 3)]
+
+
+def test_the_linear_ramp():
+    assert [Linear(0.9, 1.0, 10)(t) for t in (1, 5, 10, 99)] == pytest.approx([0.91, 0.95, 1, 1])
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "torch.bfloat16"])
+def test_a_dtype_may_be_named(name):
+    ema = started(torch.zeros(1), dtype=name)
+    assert ema.state_dict()["average/"].dtype == ema.weights(name)[""].dtype == torch.bfloat16
+    with pytest.raises(ValueError, match=r"dtype must be.*'bf16'"):
+        EMAPytree(net(), dtype="bf16")
+
+
+def test_save_and_load(tmp_path):
+    ema, resumed, path = started(net()), EMAPytree(net(), schedule=0.5), tmp_path / "new" / "ema.safetensors"
+    run(ema, 2)
+    ema.save(path)
+    resumed.load(str(path))
+    same(resumed, ema)
+    path.write_bytes(path.read_bytes()[:-9])
+    with refused(resumed, ValueError, r"ema\.safetensors is truncated"):
+        resumed.load(path)
+
+
+def test_load_weights_restart_and_is_averaging():
+    ema, weights = EMAPytree(net(), update_after_step=4, update_every=1), copied(net())
+    ema.load_weights(weights, step=9)
+    same(ema.weights(), weights)
+    assert (ema.step, ema.is_averaging) == (9, True)
+    with refused(ema, ValueError, r"lacks '0\.bias'"):
+        ema.load_weights({key: value for key, value in weights.items() if key != "0.bias"})
+    ema.restart()
+    assert (ema.step, ema.initted, ema.is_averaging) == (0, False, False)
+    run(ema, 1)
+    same(ema.weights(), ema.pytree)
+
+
+def test_a_decay_that_float32_cannot_resolve_is_reported():
+    tree = {"w": torch.ones(1)}
+    with pytest.warns(UserWarning, match="float32 can resolve"):
+        started(tree, 0.999999).update()
+    with pytest.warns(UserWarning, match="float32 can resolve"):
+        functional.update(functional.update(functional.init(tree), tree), tree, schedule=0.999999)
+    with pytest.warns(UserWarning, match="float32 can resolve"):
+        jax.jit(lambda state: functional.update(state, jnp.ones(1), schedule=0.999999))(functional.init(jnp.ones(1)))
+    shift(tree)
+    started(tree, 0.99999).update()
+
+
+def test_an_endless_iterator_is_refused():
+    with pytest.raises(ValueError, match=r"'w' is an iterator that yields over 1,000,000"):
+        EMAPytree({"w": itertools.cycle([torch.ones(1)])})
+
+
+def test_the_first_matching_rule_wins_among_names_and_globs():
+    tree = {key: torch.zeros(1) for key in ("a", "ab", "b", "c[0]")}
+    ema = started(tree, rules={"ab": "keep", "a*": "copy", "a": "keep", "c[0]": "keep"})
+    shift(tree, 2)
+    ema.update()
+    assert [value.item() for value in ema.weights().values()] == [2, 0, 1, 0]

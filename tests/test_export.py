@@ -1,0 +1,134 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+from peft import LoraConfig, get_peft_model
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from helpers import close, copied, net, run, same, shift, started
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
+TOKENS = torch.arange(8)[None]
+
+
+def lora(dtype=torch.float32):
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=2)).to(dtype)
+    config = LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
+    return get_peft_model(model, config)
+
+
+def trained(model, **options):
+    ema = started(model, **options)
+    shift({path: p for path, p in model.named_parameters() if p.requires_grad})
+    ema.update()
+    return ema
+
+
+def test_an_export_shares_nothing():
+    model = net()
+    model[0].requires_grad_(False)
+    model.register_buffer("cache", torch.ones(1), persistent=False)
+    ema = trained(model, trainable_only=True)
+    live, state, exported = copied(model), copied(ema), ema.export()
+    same(exported, ema.weights())
+    assert [p.requires_grad for p in exported.parameters()] == [p.requires_grad for p in model.parameters()]
+    assert not exported.training and model.training
+    shift(exported)
+    exported.cache += 1
+    same(model, live)
+    same(ema, state)
+    before = copied(exported)
+    run(ema, 1)
+    same(exported, before)
+    assert model.cache == 1
+
+
+def test_an_export_has_the_python_values_of_now_and_the_digits_of_the_store():
+    model = net().bfloat16()
+    ema = trained(model)
+    ema.ema_pytree[1].eps, model[1].eps = 1.0, 0.5
+    exported = ema.export("float32")
+    assert exported[1].eps == 0.5
+    same(exported, ema.weights(torch.float32))
+
+
+def test_any_tree_is_exported_in_its_own_types():
+    tied = torch.zeros(1)
+    tree = {"a": tied, "b": [tied], "array": np.zeros(1), "jax": jnp.zeros(1), "lr": 0.1}
+    ema = started(tree)
+    exported = ema.export(torch.float16)
+    assert exported["a"] is exported["b"][0] and exported["lr"] == 0.1
+    assert [str(exported[key].dtype) for key in ("a", "array", "jax")] == ["torch.float16", "float16", "float16"]
+    ema.export()["array"] += 1
+    assert ema.weights()["array"] == 0
+
+
+@pytest.mark.parametrize("trainable_only", [False, True])
+def test_a_lora_export_merges_and_publishes(trainable_only, tmp_path):
+    model = lora()
+    ema, before = trained(model, trainable_only=trainable_only), copied(model)
+    ema.export().merge_and_unload().save_pretrained(tmp_path)
+    same(model, before)
+    torch.testing.assert_close(GPT2LMHeadModel.from_pretrained(tmp_path)(TOKENS).logits, ema(TOKENS).logits)
+
+
+@pytest.mark.parametrize("trainable_only", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("method", ["merge_and_unload", "merge_adapter"])
+def test_a_merge_of_the_view_changes_neither_the_model_nor_the_average(trainable_only, dtype, method):
+    model = lora(dtype)
+    ema = trained(model, trainable_only=trainable_only)
+    live, state, expected, view = copied(model), copied(ema), ema(TOKENS).logits, ema.ema_model
+    getattr(view, method)()
+    merged = view(TOKENS).logits
+    with pytest.warns(UserWarning, match=r"export\(\)"):
+        same(ema, state)
+    same(model, live)
+    close({"y": merged}, {"y": expected}, 0.02)
+    assert torch.equal(ema(TOKENS).logits, expected) and torch.equal(view(TOKENS).logits, merged)
+
+
+@pytest.mark.parametrize("trainable_only", [False, True])
+def test_a_merge_inside_a_swap_loses_nothing(trainable_only, tmp_path):
+    model = lora().eval()
+    ema = trained(model, trainable_only=trainable_only)
+    before, raw = copied(model), model(TOKENS).logits
+    with ema.swapped():
+        model.save_pretrained(tmp_path)
+        model.merge_adapter()
+    same(model, before)
+    assert torch.equal(model(TOKENS).logits, raw)
+    with pytest.raises(RuntimeError, match=r"export\(\)") as caught, ema.swapped():
+        model.merge_and_unload()
+    same(caught.value.weights, before)
+
+
+class Dropping(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.linear, self.norm = nnx.Linear(3, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.dropout(self.norm(self.linear(x)))
+
+
+def test_a_flax_view_is_in_eval_mode_and_keeps_the_mode_that_it_is_given():
+    model, x = Dropping(), jnp.linspace(-1, 1, 12).reshape(4, 3)
+    ema = started(model)
+    for _ in range(2):
+        model(x)
+        model.linear.kernel[...] += 2
+        ema.update()
+        fresh = Dropping()
+        nnx.update(fresh, nnx.state(ema.export()))
+        fresh.eval()
+        for output in (ema(x), ema(x), ema.export()(x)):
+            np.testing.assert_array_equal(output, fresh(x))
+    np.testing.assert_allclose(fresh.linear.kernel[...], model.linear.kernel[...] - 1.5, atol=1e-6)
+    assert not model.dropout.deterministic and model.dropout.rngs.count[...] == 2
+    ema.ema_pytree.train()
+    ema.update()
+    assert not ema.ema_pytree.dropout.deterministic

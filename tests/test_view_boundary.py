@@ -1,0 +1,336 @@
+"""Nothing done to the view reaches the live model, and nothing done to it strands the average."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.optim.swa_utils import update_bn
+
+from emapytree import EMAPytree
+
+from helpers import close, copied, net, run, same, shift, started
+from layers import REACTING, X, around, output_with, step
+
+DTYPES = [torch.float32, torch.bfloat16]
+
+
+def frozen_base(dtype=torch.float32):
+    model = net().to(dtype)
+    model[0].requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "w.add_(1)",
+        "w.data += 1",
+        "w.detach().T[0].zero_()",
+        "w[0] = 5",
+        "w.unbind()[1].fill_(7)",
+        "w.view(torch.int32).zero_()",
+        "torch.add(w, 1, out=w)",
+        "torch._foreach_mul_([w], 2)",
+        "torch.ops.aten.mul_.Scalar(w, 2)",
+        "nn.init.normal_(w)",
+        "functional.relu(w, inplace=True)",
+        "functional.embedding(torch.tensor([0]), w, max_norm=0.01)",
+        "nn.Parameter(w, requires_grad=False).add_(1)",
+        "view.state_dict()['0.weight'].zero_()",
+        "view.load_state_dict({**view.state_dict(), '0.weight': w + 1})",
+        "view[0].reset_parameters()",
+        "w.data = w + 1",
+        "torch.compile(lambda w: w.add_(1), backend='aot_eager')(w)",
+    ],
+)
+def test_a_write_to_a_shared_leaf_is_dropped_with_a_warning(write):
+    model = frozen_base()
+    ema, before = started(model, trainable_only=True), copied(model)
+    view = ema.ema_pytree
+    exec(write, {"view": view, "w": view[0].weight, "torch": torch, "nn": nn, "functional": functional})
+    same(model, before)
+    with pytest.warns(UserWarning, match=r"'0\.weight'.* are shared.*export\(\)"):
+        ema.update()
+    same(view, before)
+    assert view[0].weight.data_ptr() == model[0].weight.data_ptr()
+
+
+def test_shared_statistics_and_arrays_are_safe_too():
+    tree = {"net": net(), "array": np.zeros(2)}
+    ema, before = started(tree, rules={"*.running_*": "share", "array": "share"}), copied(tree["net"])
+    view = ema.ema_pytree
+    view["net"].train()(X)
+    same(tree["net"], before)
+    for array in (view["array"], view["net"][1].running_var.numpy()):
+        with pytest.raises(ValueError, match="read-only"):
+            array += 1
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_frozen_base_is_not_copied_by_forward_or_backward_passes(compiled):
+    model = frozen_base()
+    live = torch.compile(model, backend="aot_eager") if compiled else model
+    ema, pointer = started(live, trainable_only=True), model[0].weight.data_ptr()
+    for _ in range(2):
+        ema(X.clone().requires_grad_()).sum().backward()
+        step(live)
+        ema.update()
+        with ema.swapped():
+            torch.testing.assert_close(live.eval()(X), ema(X))
+            assert model[0].weight.data_ptr() == pointer
+    assert ema.ema_pytree[0].weight.data_ptr() == model[0].weight.data_ptr() == pointer
+    assert type(model[0].weight) is nn.Parameter and "_protection" not in vars(model[0].weight)
+    assert type(ema(X)) is torch.Tensor
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda view: pickle.loads(pickle.dumps(view))])
+def test_a_copy_of_the_view_is_an_ordinary_model(duplicate):
+    ema = EMAPytree(around(REACTING[0]), trainable_only=True)
+    view = ema.ema_pytree
+    twin = duplicate(view)
+    assert b"emapytree" not in pickle.dumps(view)
+    assert {type(parameter) for parameter in twin.parameters()} == {nn.Parameter}
+    twin.train()
+    assert (twin[0].merged, view[0].merged) == (False, True)
+    close(twin, ema.pytree)
+
+
+@pytest.mark.parametrize("layer", REACTING)
+@pytest.mark.parametrize("trainable_only", [False, True])
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"dtype": "float64"}], ids=str)
+@pytest.mark.parametrize("first_in_eval", [False, True])
+def test_layers_that_merge_or_cache_give_one_average_and_leave_training_alone(
+    layer, trainable_only, options, first_in_eval
+):
+    model, plain, pristine = around(layer), around(layer), around(layer)
+    ema, view = started(model, trainable_only=trainable_only, **options), None
+    unread = started(plain, trainable_only=trainable_only, **options)
+    for turn in range(4):
+        for each, average in ((model, ema), (plain, unread)):
+            step(each)
+            average.update()
+        expected = output_with(pristine, unread.weights())
+        if turn % 2 != first_in_eval:
+            model.eval(), plain.eval()
+        outputs = [ema(X) if view is None else view(X), ema.export()(X), output_with(pristine, ema.weights())]
+        view = ema.ema_pytree
+        view.train(), view.eval()
+        with ema.swapped():
+            model.eval()
+            outputs.append(model(X))
+        plain.eval()
+        torch.testing.assert_close([*outputs, view(X)], [expected] * 5)
+        assert torch.equal(model(X), plain(X))
+        same(model, plain)
+        same(ema, unread)
+
+
+@pytest.mark.parametrize("layer", REACTING)
+def test_copy_to_a_model_in_eval_mode(layer):
+    model, other = around(layer), around(layer)
+    ema = started(model, trainable_only=True)
+    step(model)
+    ema.update()
+    expected = ema(X)
+    model.eval(), other.eval(), model(X), other(X)
+    ema.copy_to(other)
+    ema.copy_to()
+    torch.testing.assert_close([model(X), other(X)], [expected] * 2)
+
+
+def test_a_supplied_teacher_drops_its_cache_and_one_that_merges_is_reported():
+    model = around(REACTING[3])
+    ema = started(model, ema_pytree=around(REACTING[3]))
+    for _ in range(2):
+        torch.testing.assert_close(ema(X), output_with(model.train(), ema.weights()))
+        run(ema, 1)
+    with pytest.warns(UserWarning, match=r"eval\(\) rewrites '0\.weight'"):
+        EMAPytree(around(REACTING[0]), around(REACTING[0]))
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 3)
+        self.register_buffer("scale", torch.ones(()), persistent=False)
+        self.register_buffer("table", torch.arange(4.0), persistent=False)
+        self.length, self.aliases = 4, [self.linear.weight.data.T, self.linear.bias[1:]]
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.table = len(x), torch.arange(float(len(x)))
+        return self.scale * (x @ self.aliases[0]) + self.aliases[1].sum() + self.table[: len(x), None]
+
+
+@pytest.mark.parametrize("change", ["model.scale.mul_(2)", "model.scale.data.mul_(2)", "model.scale = model.scale * 2"])
+def test_unsaved_buffers_and_aliases_of_weights_are_as_in_a_swap(change):
+    model = Stateful()
+    ema = started(model)
+    view = ema.ema_pytree
+    for live_rows, rows in ((4, 9), (6, 8), (12, 4), (4, 20)):
+        exec(change)
+        with torch.no_grad():
+            model(torch.ones(live_rows, 3))
+        run(ema, 1)
+        x = torch.ones(rows, 3)
+        found = view(x)
+        with ema.swapped(), torch.no_grad():
+            kept = model.length, model.table
+            torch.testing.assert_close(found, model(x))
+            model.length, model.table = kept
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "surgery",
+    [
+        "nn.utils.remove_weight_norm(view[0])",
+        "del view[3]",
+        "view[3] = nn.Linear(4, 9)",
+        "view.to('meta')",
+        "view[3] = model[3]",
+    ],
+)
+def test_surgery_on_the_view_gets_one_message_and_the_average_goes_on(surgery, dtype):
+    model = net()
+    nn.utils.weight_norm(model[0])
+    ema, twin = started(model.to(dtype)), started(model)
+    view, before = ema.ema_pytree, copied(model)
+    exec(surgery)
+    with pytest.warns(UserWarning, match=r"no longer kept current.*export\(\)"):
+        same(ema, twin)
+    same(model, before)
+    statistics = view[1].running_mean if "meta" not in surgery else torch.zeros(1)
+    kept = statistics.clone()
+    run(ema, 1)
+    twin.update()
+    same(ema, twin)
+    assert torch.equal(ema(X.to(dtype)), twin(X.to(dtype))) and torch.equal(statistics, kept)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("how", ["averaged.data = live.data", "view.load_state_dict(model.state_dict(), assign=True)"])
+def test_a_view_that_is_pointed_at_the_live_weights_is_parted_from_them(how, dtype, kernel):
+    model = net().to(dtype)
+    ema = started(model)
+    view = ema.ema_pytree
+    shift(model, 2)
+    for averaged, live in zip(view.parameters(), model.parameters()):
+        exec(how, {"averaged": averaged, "live": live, "view": view, "model": model})
+    with pytest.warns(UserWarning, match="share memory with the live tree"):
+        ema.update()
+    start = model[0].weight.detach().clone()
+    shift(model, 2)
+    before = copied(model)
+    ema.update()
+    same(model, before)
+    torch.testing.assert_close(view[0].weight, start + 1, rtol=0.01, atol=0)
+
+
+def test_a_live_parameter_that_is_put_into_the_view_is_left_alone():
+    model = net()
+    ema = started(model)
+    weight, pointer = model[0].weight, model[0].weight.data_ptr()
+    ema.ema_pytree[0].weight = weight
+    with pytest.warns(UserWarning, match="share memory"):
+        run(ema, 2)
+    assert (weight.data_ptr(), weight.requires_grad) == (pointer, True) and ema.ema_pytree[0].weight is not weight
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16, torch.float64])
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"rules": {"1.running_*": "keep"}}], ids=str)
+@pytest.mark.parametrize("update_first", [False, True])
+def test_writes_reach_the_average_in_every_dtype(dtype, options, update_first, kernel):
+    model = frozen_base(dtype)
+    ema, plain = started(model, 1.0, **options), copy.deepcopy(model)
+    for each in (ema.ema_model, plain):
+        each[0].weight.data.fill_(5)
+        each[3].weight.data[0] = 7
+        update_bn([X.to(dtype)], each)
+        each.train()(2 * X.to(dtype))
+    if update_first:
+        ema.update()
+    close(
+        {k: v for k, v in ema.weights().items() if "num" not in k},
+        {k: v for k, v in copied(plain).items() if "num" not in k},
+        0,
+    )
+
+
+def test_an_edit_takes_part_in_the_next_update_and_costs_no_other_element_its_digits(kernel):
+    tree = {"w": torch.ones(2, dtype=torch.bfloat16)}
+    ema = started(tree, 0.999)
+    view = ema.ema_pytree
+    tree["w"] += 1
+    ema.update()
+    view["w"].data[0] = 4
+    ema.update()
+    assert ema.weights(torch.float32)["w"].tolist() == pytest.approx([3.998, 1.001999], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "casts",
+    [
+        "view.bfloat16(); ema(X.bfloat16()); view.float()",
+        "view.bfloat16().float()",
+        "view.half().bfloat16().double()",
+        "view.half(); ema.state_dict(); view.bfloat16()",
+    ],
+)
+def test_casts_of_the_view_never_round_the_store(casts):
+    model = frozen_base()
+    ema, twin = started(model, trainable_only=True), started(model, trainable_only=True)
+    view, before = ema.ema_pytree, copied(model)
+    exec(casts)
+    same(ema, twin)
+    same(model, before)
+    run(ema, 1)
+    twin.update()
+    same(ema, twin)
+    same(view, twin.weights(view[3].weight.dtype))
+
+
+@pytest.mark.parametrize("options", [{}, {"ema_pytree": net}, {"dtype": "float64"}], ids=str)
+def test_weights_loaded_into_the_view_before_the_first_update_are_not_lost_silently(options):
+    ema = EMAPytree(net(), **options)
+    ema.ema_model.load_state_dict(net().state_dict())
+    with pytest.warns(UserWarning, match=r"first update copies.*reset"):
+        ema.update()
+    quiet = EMAPytree(net(), **options)
+    quiet.ema_model.train()(X)
+    quiet.update()
+
+
+def test_the_state_of_a_view_with_no_update_behind_it_comes_with_a_warning():
+    ema = EMAPytree(net())
+    with pytest.warns(UserWarning, match="no update"):
+        ema.ema_model.state_dict()
+    ema.update()
+    same(ema.ema_model, ema.pytree)
+
+
+def test_a_hook_may_hold_the_live_model_as_long_as_it_does_not_run_it():
+    model, seen = net(), []
+    model[0].register_forward_hook(lambda *_: seen.append(model[0].weight.shape))
+    ema = started(model)
+    run(ema, 1)
+    torch.testing.assert_close(ema(X), output_with(net(), ema.weights()))
+    assert seen == [(4, 3)]
+    model[3].register_forward_hook(lambda *_: model[3].weight.data.zero_())
+    with pytest.raises(RuntimeError, match=r"closure.*'3\.weight'.*swapped\(\)"):
+        started(model)(X)
+    assert model[3].weight.any()
+
+
+@pytest.mark.parametrize("convert", [torch.fx.symbolic_trace, lambda model: torch.export.export(model, (X,)).module()])
+def test_traced_and_exported_modules_have_a_view(convert):
+    model = nn.Sequential(nn.Linear(3, 2), nn.Tanh())
+    ema = started(convert(copy.deepcopy(model)))
+    run(ema, 2)
+    with ema.swapped() as swapped:
+        torch.testing.assert_close([ema(X), ema.export()(X), swapped(X)], [output_with(model, ema.weights())] * 3)
