@@ -122,17 +122,21 @@ class Engine:
         self.runner.wait()
         self.view = self.view.checked()
         plan = self.plan
-        if plan is None or plan.tree is not live or not plan.is_valid():
+        if plan is not None and plan.tree is live and plan.is_valid():
+            return plan
+        self.plan = None  # Its pointers are void until it is rebound, and for good once the store follows the tree.
+        if plan is None or not plan.rebind(live):
+            plan = None
             self.view.copy_edits_to_store()
-            self.plan = None  # Its pointers are void as soon as the store follows the tree.
             walk = self.walk(live)
             if self.on_change == "adapt" and not self.store.fits(walk):
                 swap.refuse_inside(self, "adapt", walk)
                 self.store.adapt(walk)
-            plan = Plan(walk, self.store)
-            self.iterators = walk.iterators
+            plan, self.iterators = Plan(walk, self.store), walk.iterators
             self.view = self.view.following(walk)
-            self.plan = plan
+        elif plan.unstored and not self.view.follows_unstored(plan.unstored):
+            self.view = self.view.following(plan.walk)
+        self.plan = plan
         return plan
 
     def adapt(self, live: Any) -> None:
@@ -181,11 +185,11 @@ class Engine:
         try:
             walk = self.current_plan(self.live).walk
         except (TypeError, ValueError, RuntimeError):
-            walk = self._walk_if_possible()
+            walk = self.walk_if_possible()
         with self.reading() as store:
             yield walk, store
 
-    def _walk_if_possible(self) -> Walk:
+    def walk_if_possible(self) -> Walk:
         try:
             return self.walk(self.live)
         except (TypeError, ValueError):

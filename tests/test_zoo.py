@@ -1,5 +1,6 @@
 """On other people's models: training is untouched, and the average is the same however it is read."""
 
+import numpy as np
 import pytest
 import torch
 from accelerate.state import AcceleratorState
@@ -11,7 +12,7 @@ from helpers import same
 from zoo import ZOO
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
-NO_BFLOAT16 = {"qat"}  # torch's observers take float32 only.
+NO_BFLOAT16 = {"qat", "orthogonal"}  # They fail in it with no average at all.
 NO_COPY = {"diffusers' hook"}  # Its closures hold the live model, so a deep copy runs the live weights too.
 
 
@@ -36,6 +37,7 @@ def build(name, dtype, frozen):
 
 def train(model, run, seed):
     torch.manual_seed(seed)
+    np.random.seed(seed)
     model.train()
     model.zero_grad()
     (run(model).float() - 1).square().mean().backward()
@@ -64,15 +66,17 @@ def test_training_is_untouched_and_there_is_one_average(name, dtype, trainable_o
         fresh.load_state_dict(ema.weights())
         with torch.no_grad():
             expected, outputs = run(fresh.eval()), []
-            for copy in (ema, ema.export()):
-                if name in NO_COPY:
-                    with pytest.raises(RuntimeError, match=r"swapped\(\)"):
-                        run(copy)
-                else:
-                    outputs.append(run(copy))
             with ema.swapped():
                 outputs.append(run(model.eval()))
-        torch.testing.assert_close(outputs, [expected] * len(outputs))
+            for read in (ema.export, lambda: ema.ema_model):
+                if name in NO_COPY or (name == "rwkv" and trainable_only):
+                    with pytest.raises(RuntimeError, match=r"swapped\(\)"):
+                        run(read())
+                else:
+                    outputs.append(run(read()))
+        # With frozen weights in the view, torch's encoder layer takes its unfused path, which rounds differently.
+        loose = {"rtol": 0.02, "atol": 0.02} if (name, dtype) == ("encoder", torch.bfloat16) else {}
+        torch.testing.assert_close(outputs, [expected] * len(outputs), **loose)
         same(model, plain)
     with torch.no_grad():
         assert not torch.equal(run(model), expected)

@@ -4,7 +4,8 @@ Only `Average`'s overrides of `_apply`, `_save_to_state_dict` and `_load_from_st
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_sub_ = torch._foreach_sub_
 
+_VERSION = attrgetter("_version")
 has_storage = torch._C._has_storage
 can_set_data = torch._has_compatible_shallow_copy_type
 # In this context, torch treats every subclass of Tensor as a plain one.
@@ -38,6 +40,10 @@ PACKED_PARAMETERS = "_packed_params"
 def version(tensor: Tensor) -> int:
     """How often the tensor has been written in place, other than through `.data`."""
     return tensor._version
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(_VERSION, tensors))
 
 
 def storage_id(tensor: Tensor) -> int:

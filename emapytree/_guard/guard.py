@@ -45,12 +45,21 @@ class Guard:
         self._fingerprints = list(map(leaves.fingerprint, self._wrappers))
         self._private = list(private)
         probe = _kernels.compiled("_guard.probe", "numba")
-        self._probe = None
+        self._probe: Any = None
         if probe and _usable(probe):
             self._probe = probe.Probe(self._entries, self._dicts, self._tensors, self._private)
         else:
             self._storages = list(map(Tensor.untyped_storage, self._private))
-            self._recorded = list(self._measures())
+            self.record()
+
+    def record(self) -> None:
+        """Accept the memory that the tensors have now. None may have gained or lost a dimension."""
+        if self._probe:
+            self._probe.record()
+        else:
+            with torch_private.without_subclasses():
+                self._recorded = list(self._measures())
+        self._fingerprints = list(map(leaves.fingerprint, self._wrappers))
 
     def is_valid(self) -> bool:
         for items, before in self._sequences:

@@ -38,7 +38,8 @@ class Probe:
             ]
         )
         place = self._words.ctypes.data, len(self._words)
-        scan(*place, 1)
+        self.record = functools.partial(scan, *place, 1)
+        self.record()
         self.is_valid = functools.partial(scan, *map(ctypes.c_int64, (*place, 0)))
 
 

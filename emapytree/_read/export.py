@@ -15,7 +15,7 @@ from .._tree import leaves, sharding
 from .._tree.walk import Walk
 from . import modes
 from .clone import clone
-from .links import unlinked
+from .link import unlinked
 
 
 @torch.inference_mode(False)
@@ -78,8 +78,8 @@ def model(walk: Walk, store: Store, dtype: torch.dtype | None) -> Any:
         if new:
             warn(f"{names(new)} are new or resized, so what has no average yet is exported with its live values.")
     unmerged, everything = unmerged_values(walk, store), walk.leaves | walk.non_persistent
-    first = store.slots[0]
-    elsewhere = first.tensors[0].device if first.tensors[0].device != first.spec.device else None
+    modes.Rescaling(walk).paths(walk, store.shared)
+    elsewhere = store.other_device()
     sources: dict[str, Tensor] = {}
     made: dict[int, Any] = {}
     given: dict[str, Any] = {}
@@ -98,6 +98,7 @@ def model(walk: Walk, store: Store, dtype: torch.dtype | None) -> Any:
         given[path] = made[id(slot or leaf)]
     tree = _cloned(walk, given, store)
     own = Walk(tree)
+    modes.Rescaling(own).clear()
     now = modes.Modes(own, modes.reacting(own))
     if now.any_in_eval:  # The copy believes its adapters merged, or holds a cache of the raw weights.
         now.to_training()

@@ -1,176 +1,189 @@
-"""One leaf of the view, and the memory that it stands on."""
+"""All the leaves of a view, kept in step with the store in both directions."""
 
-import weakref
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._base import memory, torch_private
-from .._base.protection import Protection, can_protect, plain
-from .._kernels import mirrors
-from .._store.store import Slot
+from .._base.errors import name, names, warn
+from .._base.protection import can_protect, plain
+from .._store.store import Slot, Store, group
 from .._tree import leaves
+from .._tree.walk import Walk
+from .link import Link, unlinked
 
-_HALVES = (torch.bfloat16, torch.float16)
-_ROUND_TRIPS = ((torch.bfloat16,), (torch.float16,), (torch.float32,), _HALVES, _HALVES[::-1])
 
+class Links:
+    """A `Link` for each distinct mutable leaf. It knows nothing of the containers and modules that hold them.
 
-class Link:
-    """A mutable leaf of the view, which shows a `source`: an average, or a live tensor that is not stored.
-
-    `base` always has the source's values. It is the source itself or, in another dtype or on another device, a
-    copy. The leaf stands on `base` unless a write has moved it off: a protected leaf's first, or a rebinding.
-    The library writes only to memory that it allocated, whatever the leaf is rebound to.
+    After anything that may have moved a leaf, `sort` must be called before the next update.
     """
 
-    def __init__(self, paths: list[str], live: Any, slot: Slot | None, device: torch.device, protected: bool) -> None:
-        self.paths, self.slot, self._protected = paths, slot, protected
-        self.source = slot.tensors[0] if slot else plain(live)
-        self.dtype, self.device = slot.spec.dtype if slot else live.dtype, device
-        self.live_form = self.dtype, device  # What the live tree last asked for. The user may have cast the leaf since.
-        self.taken_over = False  # Whether the view's own forward has put another tensor in a buffer's place.
-        self.follows_mode = False  # Whether its layer has rewritten it on a change of mode.
-        self.after_mode_change: Tensor | None = None  # What that left in a stored leaf, to tell later edits from it.
-        self._place: Any = None  # Where it left it.
-        self._protection: Protection | None = None
-        self.base = self._new_base()
-        self.leaf = leaves.like(live, self.base)
-        self._protect()
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.by_path: dict[str, Link] = {}  # By first path.
+        self._others: dict[str, tuple[Any, Any]] = {}  # Unlinked leaves, each after the live one that it stands for.
+        self.mirrors: Mapping[Slot, Tensor] = {}
+        self.sort()
 
-    @property
-    def is_copy(self) -> bool:
-        return self.base is not self.source
+    def leaves(self) -> dict[str, Any]:
+        linked = {path: link.leaf for link in self.by_path.values() for path in link.paths}
+        return linked | {path: leaf for path, (_, leaf) in self._others.items()}
 
-    @property
-    def is_mirror(self) -> bool:
-        """Whether the pass of an update can keep this copy current."""
-        averaged = self.slot is not None and self.slot.rule == "average"
-        return averaged and self.is_copy and self.device == self.source.device and leaves.is_viewable(self.leaf)
+    def sort(self) -> None:
+        """Note which links an update must attend to."""
+        links = self.by_path.values()
+        mirrors = {link.slot: link.base for link in links if link.slot and link.is_mirror}
+        if [(slot, id(t)) for slot, t in mirrors.items()] != [(slot, id(t)) for slot, t in self.mirrors.items()]:
+            self.mirrors = mirrors
+        self.copies = [link for link in links if link.is_copy]
+        self.outside_pass = [link for link in self.copies if link.slot not in mirrors]
+        self.moved_off = [link for link in links if not link.taken_over and not link.is_on_base()]
+        self._stored_copies = [link for link in self.copies if link.slot]
+        self._averages = [link.source for link in self._stored_copies]
+        self._shown = [link.values() for link in links if link.slot and isinstance(link.leaf, Tensor)]
+        self._versions = torch_private.versions(self._averages)
 
-    def suits(self, live: Any) -> bool:
-        return all(isinstance(live, kind) == isinstance(self.leaf, kind) for kind in (Tensor, nn.Parameter))
+    # Following the live tree.
 
-    @torch.inference_mode(False)
-    def _new_base(self) -> Tensor:
-        # The live layer merges into its own tensor too, so the view cannot stand on that.
-        return self.source.to(self.device, self.dtype, copy=self.follows_mode and self.slot is None)
+    def follow(self, live: Walk, also_protected: Collection[str]) -> tuple[bool, list[Link]]:
+        """Point a link at each leaf's source.
 
-    def _protect(self) -> None:
-        if self._protection:
-            self._protection.end()
-        self._protection = Protection(self.leaf) if self._protected and can_protect(self.leaf) else None
+        Returns whether modules must be copied again, and the links of unstored leaves that were only rebound.
+        """
+        store, everything = self._store, live.leaves | live.non_persistent
+        # Merging an adapter writes the frozen weights. That is surgery, and must not pass for an edit.
+        any_trained = any(getattr(leaf, "requires_grad", False) for leaf in live.leaves.values())
+        wanted: list[tuple[list[str], Slot | None]] = [(slot.paths, slot) for slot in store.slots]
+        unstored = [path for path in everything if path not in store.by_path]
+        wanted += [(paths, None) for paths in group(unstored, lambda path: id(everything[path]))]
+        old, others, changed, rebound = self.by_path, self._others, False, []
+        self.by_path, self._others = {}, {}
+        for paths, slot in wanted:
+            path, leaf, link = paths[0], everything[paths[0]], old.get(paths[0])
+            if slot is None and not (can_protect(leaf) or leaves.is_inspectable(leaf)):
+                held = others.get(path, (None, None))
+                changed |= held[0] is not leaf
+                held = held if held[0] is leaf else (leaf, unlinked(leaf, path in live.leaves))
+                self._others.update(dict.fromkeys(paths, held))
+            elif not leaves.is_immutable(leaf):
+                source = slot.tensors[0] if slot else plain(leaf)
+                form = (slot.spec.dtype, source.device) if slot else self._unstored_form(leaf)
+                frozen = any_trained and isinstance(leaf, nn.Parameter) and not leaf.requires_grad
+                if link is None or (link.paths, link.slot is None) != (paths, slot is None) or not link.suits(leaf):
+                    link, changed = Link(paths, leaf, slot, form[1], frozen or not slot or path in also_protected), True
+                elif form != link.live_form:
+                    link.show(source, *form)
+                    changed = True
+                elif not _is_same(source, link.source):
+                    before = link.leaf
+                    link.show(source, link.dtype, link.device)
+                    changed |= slot is not None or link.leaf is not before
+                    rebound.append(link)
+                link.slot, link.live_form, self.by_path[path] = slot, form, link
+        return changed, rebound
 
-    def values(self, leaf: Any = None) -> Tensor:
-        return plain(leaves.as_tensor(self.paths[0], self.leaf if leaf is None else leaf))
+    def follow_unstored(self, unstored: Mapping[str, Any]) -> list[Link] | None:
+        """The quick part of `follow`: the links that it moved, or None, with none moved, if that is not enough."""
+        moved = []
+        for path, leaf in unstored.items():
+            link = self.by_path.get(path)
+            if link is None:
+                if path in self._others and self._others[path][0] is not leaf:
+                    return None
+            elif not leaves.is_inspectable(leaf) or any(unstored[alias] is not leaf for alias in link.paths):
+                return None
+            elif not _is_same(source := plain(leaf), link.source):
+                is_simple = not (link.is_copy or link.taken_over) and source.dim() == link.source.dim()
+                if not is_simple or self._unstored_form(leaf) != link.live_form:
+                    return None
+                moved.append((link, source))
+        for link, source in moved:
+            link.show(source, link.dtype, link.device)
+        return [link for link, _ in moved]
 
-    def is_on_base(self) -> bool:
-        return not self.base.numel() or memory.identity(self.values()) == memory.identity(self.base)
+    def _unstored_form(self, leaf: Tensor) -> tuple[torch.dtype, torch.device]:
+        return leaf.dtype, self._store.other_device() or leaf.device
 
-    def is_where_it_was(self) -> bool:
-        return self.is_on_base() or not leaves.is_viewable(self.leaf) or memory.identity(self.values()) == self._place
+    # Following what the user does to them.
 
-    def show(self, source: Tensor, dtype: torch.dtype, device: torch.device) -> None:
-        """Stand on a new base. The leaf stays the same object if it can."""
-        self.source, self.dtype, self.device = source, dtype, device
-        self.base = self._new_base()
-        self.return_to_base()
+    def surgery(self, found: Mapping[str, Any], saved: Collection[str]) -> str:
+        """What has been done to the leaves, now `found`, that no average can follow. Empty if nothing has."""
+        for link in self.by_path.values():
+            for path in link.paths if link.paths[0] in saved else ():
+                leaf = found.get(path)
+                if not leaves.is_array(leaf) or not leaves.has_values(path, leaf):
+                    return f"{name(path)} was removed or emptied"
+                if link.values(leaf).shape != link.base.shape and not (link.slot and link.slot.rule == "copy"):
+                    return f"{name(path)} was reshaped"
+        return ""
 
-    @torch.inference_mode(False)
-    def return_to_base(self) -> None:
-        self.after_mode_change = self._place = None
-        if self._protection:
-            self._protection.end()
-        if _can_stand_on(self.leaf, self.base):
-            self.leaf.data = self.base
-        elif leaves.is_viewable(self.leaf) and self.is_on_base():
-            pass
-        elif not leaves.is_viewable(self.leaf) and self.leaf.shape == self.base.shape:
-            leaves.write(self.paths[0], self.leaf, self.base)
-        else:
-            self.leaf = leaves.like(self.leaf, self.base)
-        self._protect()
+    def take_rebound(self, found: Mapping[str, Any], own: Walk, live: Mapping[str, Any], keep_edits: bool) -> None:
+        """Take in the values of leaves that were rebound, cast or moved to a copy, and link them again."""
+        dropped, parted = [], []
+        for path, link in self.by_path.items():
+            leaf = next((found.get(p) for p in link.paths if found.get(p) is not link.leaf), link.leaf)
+            if link.taken_over or (leaf is link.leaf and link.is_where_it_was()):
+                continue
+            values: Any = link.values(leaf) if leaves.is_array(leaf) and leaves.has_values(path, leaf) else None
+            same_shape = values is not None and values.shape == link.base.shape
+            if path not in own.leaves and not (same_shape and link.unchanged(values).all()):
+                link.taken_over = leaf is not link.leaf  # The view's own cache. A write in place lasts until an update.
+                continue
+            if link.slot and same_shape and keep_edits:
+                link.copy_edits_to_source(values, rebound=True)
+            elif not link.slot and not link.unchanged(values).all():
+                dropped.append(path)
+            if link.slot and leaves.is_inspectable(live.get(path)) and memory.same_storage(values, live[path]):
+                parted.append(path)
+            before = link.leaf
+            link.show(link.source, values.dtype, values.device)
+            if link.leaf is not before:
+                own.put_back({id(before)}, link.leaf)
+        own.put_back({id(link.leaf) for link in self.by_path.values() if not link.taken_over})
+        if dropped:
+            warn(
+                f"{names(dropped)} are shared with the live tree, so what was written to them in ema.ema_pytree is "
+                f"dropped. The live tree is intact. For a model that is yours to change, use ema.export()."
+            )
+        if parted:
+            warn(
+                f"{names(parted)} of ema.ema_pytree were made to share memory with the live tree. The average has "
+                f"taken their values, and they are apart again. To copy, use ema.copy_params_from_pytree_to_ema()."
+            )
 
-    def copy_from_source(self) -> None:
-        if self.is_copy:
-            with torch_private.inference_mode(True):
-                self.base.copy_(self.source)
+    def copy_edits_to_store(self, mirrors_too: bool) -> None:
+        if self._averages and (versions := torch_private.versions(self._averages)) != self._versions:
+            # Here the store is what was written, through a tensor of state_dict().
+            for link, now, then in zip(self._stored_copies, versions, self._versions):
+                if now != then:
+                    link.copy_from_source()
+        for link in self.copies if mirrors_too else self.outside_pass:
+            if link.slot:
+                link.copy_edits_to_source(link.base if leaves.is_viewable(link.leaf) else link.values())
+        for link in self.moved_off:
+            link.copy_edits_after_mode_change()
+        if mirrors_too:
+            self._versions = torch_private.versions(self._averages)
 
-    def copy_edits_to_source(self, values: Tensor, rebound: bool = False) -> None:
-        """Take into the average each element of `values` that is not what the view was showing."""
-        with torch_private.inference_mode(True):
-            if rebound:
-                values = values.to(self.source.device)
-                self.source.copy_(torch.where(self.unchanged(values), self.source, values.to(self.source.dtype)))
-            else:
-                mirrors.copy_edits([(self.source, values)])
+    # Following the store.
 
-    def note_mode_change(self, leaf: Any) -> None:
-        """The layer has switched mode, and now has this leaf. What it wrote is no edit."""
-        self.leaf = leaf
-        if not self.is_on_base():
-            if not self.follows_mode and self.slot is None:
-                self.keep_apart(self.source, move_leaf=False)
-            self.follows_mode, self._place = True, memory.identity(self.values())
-            self.after_mode_change = self.values().clone() if self.slot else None
+    def follow_store(self) -> bool:
+        """Stand on the tensors that the slots have now. True if any has another than before."""
+        moved = [(link, link.slot.tensors[0]) for link in self.by_path.values() if link.slot]
+        moved = [(link, source) for link, source in moved if source is not link.source]
+        for link, source in moved:
+            link.show(source, link.dtype, source.device if source.device != link.source.device else link.device)
+        return bool(moved)
 
-    @torch.inference_mode(False)
-    def keep_apart(self, values: Tensor, move_leaf: bool = True) -> None:
-        """Give a shared leaf a base of its own, with these values."""
-        self.follows_mode, self.base = True, values.to(self.device, self.dtype, copy=True)
-        if move_leaf:
-            self.return_to_base()
-
-    def copy_edits_after_mode_change(self) -> None:
-        values, before = self.values(), self.after_mode_change
-        if before is None:
-            return
-        with torch_private.inference_mode(True):
-            edited = (values != before).to(self.source.device)
-            self.source.copy_(torch.where(edited, values.to(self.source), self.source))
-            before.copy_(values)
-        self.copy_from_source()
-
-    def unchanged(self, values: Tensor) -> Tensor:
-        """Where `values` is only a cast of what was shown. A cast there and back cannot be seen as it happens."""
-        shown = self.source.to(self.dtype) if self.slot else self.base
-        shown = shown if self.after_mode_change is None else self.after_mode_change
-        return unchanged_by_casts(values, shown.to(values.device))
-
-    @torch.inference_mode(False)
-    def leave(self) -> None:
-        """Stop showing the average. If anyone still holds the leaf, it moves to a copy."""
-        if self.slot and not self.is_copy and _can_stand_on(self.leaf, self.base) and self.is_on_base():
-            held, self.leaf = weakref.ref(self.leaf), None
-            if (leaf := held()) is not None:
-                leaf.data = self.base.clone()
-
-
-def _can_stand_on(leaf: Any, tensor: Tensor) -> bool:
-    return isinstance(leaf, Tensor) and memory.is_dense(leaf) and torch_private.can_set_data(plain(leaf), tensor)
-
-
-def unchanged_by_casts(values: Tensor, before: Tensor) -> Tensor:
-    """A mask of the elements that casts alone explain, by the one chain of casts that explains most of them."""
-    best = values == before.to(values.dtype)
-    for dtypes in _ROUND_TRIPS if values.is_floating_point() else ():
-        if best.all():
-            break
-        cast = before
-        for dtype in dtypes:
-            cast = cast.to(dtype)
-        same = values == cast.to(values.dtype)
-        best = same if same.sum() > max(int(best.sum()), values.numel() // 2) else best
-    return best
+    def note_update(self) -> None:
+        if self._averages:
+            self._versions = torch_private.versions(self._averages)
+        # The fused kernels write behind autograd's back. It must still refuse a stale backward pass.
+        torch.autograd.graph.increment_version(self._shown)
 
 
-def unlinked(leaf: Any, is_saved: bool) -> Any:
-    """What the view holds for an unstored leaf that cannot be protected: its own object, so a cast stays its own."""
-    if not isinstance(leaf, Tensor):
-        return leaves.read_only(leaf)
-    if not is_saved:
-        return leaf.detach().clone()
-    if memory.is_dense(leaf):
-        return leaves.like(leaf, plain(leaf))
-    alias = leaf.detach()
-    return nn.Parameter(alias, requires_grad=False) if isinstance(leaf, nn.Parameter) else alias
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    return memory.identity(first) == memory.identity(second) or (first.shape == second.shape and not first.numel())

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base.errors import names
 from .._tree.walk import Walk
 
 # Their `train` leaves weights alone, and switching every transformer twice at each update would take milliseconds.
@@ -50,6 +51,44 @@ class Modes:
                     module.eval() if not training and module in self._roots else module.train(training)
 
 
+class Rescaling:
+    """Models that rewrite their weights in the first forward after a change of mode, and note that in a flag.
+
+    RWKV divides its deeper layers this way. The average is of the undivided weights, so it goes with a clear flag.
+    """
+
+    FLAG = "layers_are_rescaled"
+
+    def __init__(self, walk: Walk) -> None:
+        self._flags = {prefix: vars(module) for prefix, module in walk.modules if self.FLAG in vars(module)}
+
+    def __bool__(self) -> bool:
+        return bool(self._flags)
+
+    def is_on(self) -> bool:
+        return any(state[self.FLAG] for state in self._flags.values())
+
+    def clear(self) -> list[tuple[dict[str, Any], bool]]:
+        """Clear the flags. Returns each one's dict with what it was, for `put_back`."""
+        before = [(state, state[self.FLAG]) for state in self._flags.values()]
+        self.put_back([(state, False) for state, _ in before])
+        return before
+
+    def put_back(self, flags: list[tuple[dict[str, Any], bool]]) -> None:
+        for state, value in flags:
+            state[self.FLAG] = value
+
+    def paths(self, walk: Walk, shared: set[str]) -> set[str]:
+        """The leaves that a forward may rewrite. None may be shared, as the live model rewrites those too."""
+        paths = {path for prefix in self._flags for path in walk.leaves if path.startswith(prefix)}
+        if paths & shared:
+            raise RuntimeError(
+                f"{names(sorted(paths & shared))} are shared with a model that rescales its weights for inference, so "
+                f"a copy cannot rely on them. Drop trainable_only, or evaluate inside `with ema.swapped():`."
+            )
+        return paths
+
+
 def set_to_eval(walk: Walk) -> None:
     for root in walk.roots:
         try:
@@ -59,7 +98,7 @@ def set_to_eval(walk: Walk) -> None:
             continue
 
 
-def merged_flags(walk: Walk) -> list[tuple[nn.Module, bool]]:
+def merged_flags(walk: Walk) -> list[tuple[Any, bool]]:
     """Adapter layers, each with whether it is merged. PEFT, loralib and their copies all call that `merged`."""
     layers: Iterable[Any] = (m for _, m in walk.modules if "merged" in vars(m) or hasattr(type(m), "merged"))
     return [(layer, merged) for layer in layers if isinstance(merged := layer.merged, bool)]

@@ -13,7 +13,7 @@ from .._base.protection import Protected, Protection, can_protect, plain
 from .._tree import leaves, sharding
 from .._tree.walk import Walk
 from . import modes
-from .links import unchanged_by_casts
+from .link import unchanged_by_casts
 from .targets import Targets
 
 # No supported way leads from a tensor to the swap that has written it. This list keeps every average, of whatever
@@ -35,6 +35,7 @@ class Swap:
         self._backup = targets.copy_values()
         self._modes = modes.Modes(targets.walk, targets.reacting)
         self._merged = [(layer, layer.merged) for layer, _ in targets.adapters]
+        self._flags: list[Any] = []
         self._protections: list[Protection] = []
         self._unmerged: dict[str, Tensor] = {}  # The training values that differ in training mode.
         self._modes_at_exit: modes.Modes | None = None
@@ -42,7 +43,13 @@ class Swap:
 
     def enter(self) -> None:
         targets = self._targets
+        if targets.shared and targets.rescaling.is_on():
+            raise RuntimeError(
+                "The model has rescaled its weights for inference, the shared ones too, so the average does not fit "
+                "them. Enter swapped() before the model's own evaluation, or drop trainable_only."
+            )
         OPEN.append(self)
+        self._flags = targets.rescaling.clear()
         for _, leaf, _ in targets.shared:
             if can_protect(leaf):
                 self._protections.append(Protection(leaf))
@@ -85,12 +92,13 @@ class Swap:
         if not self._values_are_back:
             for layer, was_merged in self._merged:
                 if layer.merged and not was_merged and layer not in targets.reacting and hasattr(layer, "unmerge"):
-                    layer.unmerge()  # type: ignore[operator]
+                    layer.unmerge()
             self._modes_at_exit.to_training()
             if self._modes.any_in_eval:
                 self._write(self._unmerged)
                 self._modes.restore()
             lost = self._write({})
+            targets.rescaling.put_back(self._flags)
             lost += [prefix[:-1] for prefix in self._layers_that_changed_merging()]
             self._values_are_back = not lost
         self._end_protections()

@@ -49,6 +49,8 @@ class Targets:
         self.non_persistent = [(p, b, plain(b)) for p, b in walk.non_persistent.items() if leaves.is_inspectable(b)]
         self.resizable = {path for (path, _, _), slot in zip(self.stored, self.slots) if slot.rule == "copy"}
         self.reacting, self.adapters = modes.reacting(walk), modes.merged_flags(walk)
+        self.rescaling = modes.Rescaling(walk)
+        walk.entries  # noqa: B018  Recorded now, so that a swap can put leaves back.
         self.gathering = sharding.gathering(module for _, module in walk.modules)
         self._tensors = [tensor for _, _, tensor in self.stored]
         self._averages = [slot.tensors[0] for slot in self.slots]
@@ -106,6 +108,7 @@ class Targets:
             for path, value in shared.items():
                 if leaves.identity(self.walk.leaves[path]) != leaves.identity(value):
                     leaves.write(path, self.walk.leaves[path], value)
+            self.rescaling.clear()
             now.restore()
 
         despite_interrupts(write)

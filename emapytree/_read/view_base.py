@@ -33,6 +33,10 @@ class NoView:
         """The view to go on with, now that the store has followed this walk of the live tree."""
         return self
 
+    def follows_unstored(self, unstored: Mapping[str, Any]) -> bool:
+        """Follow a tree in which only leaves were rebound, given its unstored ones. False if that needs a walk."""
+        return True
+
     def current(self, owner: Any) -> Any:
         return self.tree
 

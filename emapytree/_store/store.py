@@ -238,6 +238,11 @@ class Store:
             ]
         slot.spec = spec
 
+    def other_device(self) -> torch.device | None:
+        """Where the averages are, if that is not where the live tree is."""
+        first = self.slots[0]
+        return first.tensors[0].device if first.tensors[0].device != first.spec.device else None
+
     def look_up(self) -> None:
         """Make `Slot.tensors` current without looking at the live tree. They always are, in this class."""
 

@@ -1,7 +1,10 @@
 import jax.numpy as jnp
+import numpy as np
 import pytest
+import torch
 
 from emapytree._tree.leaves import as_tensor
+from emapytree._tree.walk import Walk
 from emapytree._update.plan import Plan
 
 from helpers import net, run, started
@@ -16,6 +19,25 @@ def test_an_unchanged_tree_is_planned_once_and_a_skipped_step_looks_at_nothing(m
     monkeypatch.setattr(Plan, "is_valid", None)
     run(ema, 2)
     assert ema.step == 9
+
+
+def test_a_tree_of_the_same_shape_only_rebinds(monkeypatch):
+    def tree():
+        return {"a": [torch.rand(3), None], "n": np.random.rand(2), "j": jnp.asarray(np.random.rand(2)), "lr": 0.1}
+
+    model = net()
+    model.register_buffer("cache", torch.ones(1), persistent=False)
+    averages = [started(tree()), started({"w": torch.rand(3)}), started(model)]
+    views = [ema.ema_pytree for ema in averages]
+    monkeypatch.setattr(Plan, "__init__", None)
+    for step in range(3):
+        if step == 1:
+            monkeypatch.setattr(Walk, "__init__", None)
+        averages[0].update(tree())
+        averages[1].update({"w": torch.rand(3)})
+        model[1].running_mean, model.cache = torch.rand(4), torch.rand(step + 1)
+        averages[2].update()
+        assert torch.equal(views[2].cache, model.cache)
 
 
 def test_a_jax_array_crosses_and_copies_nothing():
