@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 CORE := numbers schedules ema tree plan view swap checkpoint properties
 HEAVY := $(CURDIR)/.venv/integrations
 
-.PHONY: test test-integrations test-simulated test-cuda test-oldest demo bench lint notebooks
+.PHONY: test test-integrations test-simulated test-cuda test-oldest demo bench gpu lint notebooks
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
@@ -18,7 +18,7 @@ test-simulated: .venv/dev
 
 test-cuda: .venv/dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
-	$(BIN)/pytest -m cuda $(ARGS)
+	$(BIN)/pytest tests/test_cuda.py $(ARGS)
 
 # The lower bounds of pyproject.toml. Needs Python 3.10 to 3.12, as in PYTHON=python3.10.
 test-oldest:
@@ -33,7 +33,11 @@ demo: .venv/demo
 
 # make bench ARGS="update memory" picks tables. make bench CUDA=1 runs the GPU ones.
 bench: .venv/dev
-	$(BIN)/python benchmarks/run.py $(if $(CUDA),--cuda) $(ARGS)
+	$(BIN)/python benchmarks/$(if $(CUDA),gpu.py --no-tests,run.py) $(ARGS)
+
+# The CUDA tests and then the GPU benchmarks, in whatever environment $(PYTHON) has.
+gpu:
+	$(PYTHON) benchmarks/gpu.py $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

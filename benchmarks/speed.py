@@ -14,22 +14,20 @@ import workloads
 from timing import duration, header, interleaved, row
 
 
-def update(device="cpu"):
-    sync = torch.cuda.synchronize if device == "cuda" else lambda: None
+def update():
     header("One update", "Workload", "Fastest peer", "Fused kernel", "Ratio", "Foreach kernel", "Ratio", "Bandwidth")
-    source = torch.ones(2**27, device=device)
+    source = torch.ones(2**27)
     target = torch.zeros_like(source)
-    for workload in workloads.CUDA if device == "cuda" else workloads.CPU:
-        model = workload.model(device)
+    for workload in workloads.CPU:
+        model = workload.model()
         calls = peers.updates(model, workload.store)
         names = list(calls)
         calls |= {kernel: peers.ours(model, workload.store, kernel).update for kernel in ("auto", "foreach")}
         # A CPU's plain copy also reads the lines that it overwrites. An in-place add moves what it counts.
-        probe, streams = (lambda: target.copy_(source), 2) if device == "cuda" else (lambda: target.add_(source), 3)
-        times = interleaved({**calls, "probe": probe}, sync=sync)
+        times = interleaved({**calls, "probe": lambda: target.add_(source)})
         best = min(names, key=times.get)
         moved = sum(p.numel() for p in model.parameters()) * (workload.live.itemsize + 2 * workload.store.itemsize)
-        rate, peak = moved / times["auto"], streams * source.nbytes / times["probe"]
+        rate, peak = moved / times["auto"], 3 * source.nbytes / times["probe"]
         row(
             workload.name,
             f"{duration(times[best])} ({best})",
@@ -133,36 +131,3 @@ def scaling():
         first = interleaved({"first": lambda fresh=fresh: fresh.pop().update()}, rounds=3, burst=0)["first"]
         calls = {"later": peers.ours(tree).update, "skipped": peers.ours(tree, update_every=10**12).update}
         row(f"{count:,}", *map(duration, (build, first, *interleaved(calls).values())))
-
-
-def offload():
-    """The stall of a training loop whose average lives on the host. Needs CUDA."""
-    header("Offload", "Workload", "Plain step", "Stall: overlap", "Stall: no overlap", "Stall: timm")
-    workload = workloads.CUDA[0]
-    model, batch = workload.model("cuda"), torch.randn(16, 512, 2048, device="cuda")
-
-    def loop(ema=None, after=lambda: None):
-        optimizer = torch.optim.SGD(model.parameters(), 1e-6)
-        if ema is not None:
-            ema.attach(optimizer)
-
-        def steps():
-            for _ in range(8):
-                optimizer.zero_grad()
-                model(batch).square().mean().backward()
-                optimizer.step()
-                after()
-            if ema is not None:
-                ema.state_dict()  # The last update must not run on into another contestant's turn.
-
-        return steps
-
-    timm = peers.timm_ema()(model, decay=peers.DECAY, device="cpu")
-    calls = {
-        "plain": loop(),
-        "overlap": loop(peers.ours(model, device="cpu", overlap=True)),
-        "no overlap": loop(peers.ours(model, device="cpu")),
-        "timm": loop(after=lambda: timm.update(model)),
-    }
-    plain, *others = interleaved(calls, rounds=3, sync=torch.cuda.synchronize).values()
-    row(workload.name, duration(plain / 8), *(duration(max(0, other - plain) / 8) for other in others))

@@ -43,4 +43,3 @@ CPU = [
     Workload("1000 Linear(16, 16)", lambda: nn.Sequential(*(nn.Linear(16, 16) for _ in range(1000)))),
     Workload("RL policy", policy),
 ]
-CUDA = in_three_precisions("1B", lambda: transformer(20, 2048))

@@ -1,18 +1,22 @@
+import contextlib
 import os
+import sys
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=4")
-os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # `make gpu` needs nothing but pytest.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
