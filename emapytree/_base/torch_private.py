@@ -19,6 +19,7 @@ PYTREE_NODES = _pytree.SUPPORTED_NODES
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
+foreach_norm = torch._foreach_norm
 foreach_sub_ = torch._foreach_sub_
 
 _VERSION = attrgetter("_version")

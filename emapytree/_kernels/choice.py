@@ -61,6 +61,12 @@ def verified(module: Any, device: torch.device, target: torch.dtype, source: tor
             return kernel
         problem = "disagrees with foreach"
     except Exception as error:
+        # The check waits for the device, which a capture forbids. That is no verdict, and an exception is not cached.
+        if "captur" in str(error).lower() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            raise RuntimeError(
+                f"The {kernel.name} kernel cannot check itself while a CUDA graph is being captured. Call update() "
+                f"outside the capture, after graph.replay()."
+            ) from error
         problem = f"cannot be built ({error!r})"
     warn(f"the {kernel.name} kernel {problem} on {device}, so the slower foreach kernel runs.")
     return None

@@ -31,11 +31,17 @@ if platform.machine() in ("arm64", "aarch64") or "+f16c" in cpu_target.target_co
     _ELEMENTS[torch.float16] = _F16  # Elsewhere LLVM would call a helper that Numba does not link.
 
 
+# A job is these integers, and then the rates.
+_NEXT_BLOCK, _OFFSET, _SCANS, _TABLE, _ROWS, _COLUMNS, _RATES = range(7)
+# A leaf's row: where it ends among all elements, its noise position, what a scan found, and its addresses.
+_END, _POSITION, _SUSPECT, _SOURCE, _MIRROR, _TARGETS = range(6)
+
+
 class Fused:
     """A table of the pairs' addresses, and the compiled loop over it."""
 
     name = "numba"
-    keeps_mirrors = False
+    keeps_mirrors = True
     dtypes = tuple(_ELEMENTS)
     trial_size = 1001
 
@@ -43,29 +49,39 @@ class Fused:
         targets, source = pairs[0].targets, pairs[0].source
         self._rounds = targets[0].dtype in rounding.DROPPED_BITS
         self._work = _compiled(targets[0].dtype, source.dtype).ctypes
-        # A row per leaf: where it ends among all elements, its noise position, and its addresses.
-        self._table = np.array(
-            [(p.source.numel(), p.position, p.source.data_ptr(), *(t.data_ptr() for t in p.targets)) for p in pairs],
-            dtype=np.int64,
-        )
-        self._table[:, 0] = self._table[:, 0].cumsum()
-        blocks = -(-int(self._table[-1, 0]) // BLOCK)
+        self._table = np.array(list(map(_row, pairs)), dtype=np.int64)
+        self._table[:, _END] = self._table[:, _END].cumsum()
+        self._sources, self._suspects = self._table[:, _SOURCE], self._table[:, _SUSPECT]
+        blocks = -(-int(self._table[-1, _END]) // BLOCK)
         self._threads = blocks if blocks >= BLOCKS_TO_THREAD else 1
-        # The job: the next free block, the noise offset, the table's address and shape, the rates.
-        self._job = (ctypes.c_int64 * (5 + len(targets)))()
-        self._where = self._table.ctypes.data, *self._table.shape
+        self._job = (ctypes.c_int64 * (_RATES + len(targets)))(0, 0, 0, self._table.ctypes.data, *self._table.shape)
         self._address = ctypes.c_void_p(ctypes.addressof(self._job))
-        self._pack = struct.Struct(f"5q{len(targets)}d").pack_into
+        self._where = self._job[_TABLE:_RATES]
+        self._pack = struct.Struct(f"{_RATES}q{len(targets)}d").pack_into
 
     def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:
         found = addresses(sources) if sources else None
         if found:
-            self._table[:, 2] = found
+            self._sources[:] = found
         return bool(found) or not sources
 
     def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
-        self._pack(self._job, 0, 0, rounding.offset(seed) if self._rounds else 0, *self._where, *rates)
-        return (threads.call(self._work, self._address, self._threads),)
+        offset = rounding.offset(seed) if self._rounds else 0
+        # Setting the job is a step of its own, so that finishing an update does not hand out its blocks again.
+        start = functools.partial(self._pack, self._job, 0, 0, offset, 0, *self._where, *rates)
+        return start, threads.call(self._work, self._address, self._threads)
+
+    def suspects(self) -> list[int]:
+        """The pairs whose source has a NaN or an infinity."""
+        self._job[_NEXT_BLOCK], self._job[_SCANS] = 0, 1
+        self._suspects.fill(0)
+        threads.call(self._work, self._address, self._threads)()
+        return self._suspects.nonzero()[0].tolist()
+
+
+def _row(pair: Pair) -> tuple[int, ...]:
+    mirror = 0 if pair.mirror is None else pair.mirror.data_ptr()
+    return pair.source.numel(), pair.position, 0, pair.source.data_ptr(), mirror, *(t.data_ptr() for t in pair.targets)
 
 
 @functools.cache
@@ -73,47 +89,76 @@ def _compiled(target_dtype: torch.dtype, source_dtype: torch.dtype) -> Any:
     target_type, source_type = _ELEMENTS[target_dtype], _ELEMENTS[source_dtype]
 
     def work(address: Any) -> None:
-        job = carray(address, 5, np.int64)
-        table = carray(pointer(job[2]), (job[3], job[4]), np.int64)
-        rates = carray(address, 2 + job[4], np.float64)[5:]
-        total, row = table[-1, 0], 0
+        job = carray(address, _RATES, np.int64)
+        table = carray(pointer(job[_TABLE]), (job[_ROWS], job[_COLUMNS]), np.int64)
+        rates = carray(address, _RATES + job[_COLUMNS] - _TARGETS, np.float64)[_RATES:]
+        total, row = table[-1, _END], 0
+        last = (total - 1) // BLOCK
         while True:
-            start = _claim(address) * BLOCK
-            if start >= total:
+            block = _claim(address)
+            if block > last:
                 break
+            # A scan goes backwards, so that it ends with what the update reads first in cache.
+            start = (last - block if job[_SCANS] else block) * BLOCK
             stop = min(start + BLOCK, total)
+            while row and table[row - 1, _END] > start:
+                row -= 1
             while start < stop:
-                while table[row, 0] <= start:
+                while table[row, _END] <= start:
                     row += 1
-                first = table[row - 1, 0] if row else 0
-                low, high = start - first, min(stop, table[row, 0]) - first
-                source = carray(pointer(table[row, 2]), high, source_type)[low:]
-                for index in range(len(rates)):
-                    target = carray(pointer(table[row, 3 + index]), high, target_type)[low:]
-                    _lerp(target, source, rates[index], table[row, 1] + low + job[1])
+                first = table[row - 1, _END] if row else 0
+                low, high = start - first, min(stop, table[row, _END]) - first
                 start = first + high
+                source = carray(pointer(table[row, _SOURCE]), high, source_type)[low:]
+                if job[_SCANS]:
+                    if _has_nonfinite(source):
+                        table[row, _SUSPECT] = 1
+                    continue
+                position = table[row, _POSITION] + low + job[_OFFSET]
+                for index in range(len(rates)):
+                    target = carray(pointer(table[row, _TARGETS + index]), high, target_type)[low:]
+                    if index == 0 and table[row, _MIRROR]:
+                        mirror = carray(pointer(table[row, _MIRROR]), high, source_type)[low:]
+                        _lerp(target, source, mirror, rates[index], position)
+                    else:
+                        _lerp(target, source, None, rates[index], position)
 
     return compile_c(work, "void(voidptr)", f"_{target_dtype}_{source_dtype}".replace("torch.", ""))
 
 
-def _lerp(target: Any, source: Any, rate: float, position: int) -> None:
-    """Compiled only: the loop for the target's type."""
+def _lerp(target: Any, source: Any, mirror: Any, rate: float, position: int) -> None:
+    """Compiled only: the loop for the target's type, with or without a mirror."""
 
 
 @overload(_lerp, inline="never")
-def _choose_loop(target, source, rate, position):  # type: ignore[no-untyped-def]
+def _choose_loop(target, source, mirror, rate, position):  # type: ignore[no-untyped-def]
     real = np.float64 if target.dtype == types.float64 else np.float32
     largest, stride = np.finfo(real).max, rounding.STRIDE
 
-    def loop(target, source, rate, position):  # type: ignore[no-untyped-def]
+    def loop(target, source, mirror, rate, position):  # type: ignore[no-untyped-def]
         counter = np.uint32(position * stride)  # Stepped in 32 bits, or each vector of counters takes two.
         for i in range(len(target)):
-            value = _widen(target[i])
+            old = target[i]
+            if mirror is not None:
+                shown = mirror[i]
+                old = old if _widen(shown) == _widen(_nearest(_widen(old), shown)) else _nearest(_widen(shown), old)
+            value = _widen(old)
             value = _fma(real(rate), real(_widen(source[i])) - _clamp(value, largest), value)
-            target[i] = _narrow(value, target[i], counter)
+            target[i] = new = _narrow(value, old, counter)
+            if mirror is not None:
+                mirror[i] = _nearest(_widen(new), shown)
             counter = np.uint32(counter + stride)
 
     return loop
+
+
+@register_jitable
+def _has_nonfinite(source: Any) -> bool:
+    found = np.uint32(0)  # Bits, because a loop that gathers booleans vectorises badly.
+    for i in range(len(source)):
+        value = _widen(source[i])
+        found = np.uint32(found | np.float32(value - value).view(np.uint32))
+    return bool(found)
 
 
 @register_jitable
@@ -136,8 +181,26 @@ def _widen(context: Any, element: Any) -> Any:
 
 
 @intrinsic
+def _nearest(context: Any, value: Any, like: Any) -> Any:
+    """A float as an element of another's type, rounded as torch casts it: to half precision by way of float32."""
+
+    def generate(target: Any, b: Any, signature: Any, args: Any) -> Any:
+        if isinstance(like, types.Float):
+            return target.cast(b, args[0], value, like)
+        word, half, single = ir.IntType(32), ir.IntType(16), target.cast(b, args[0], value, types.float32)
+        if like == types.int16:
+            return b.bitcast(b.fptrunc(single, ir.HalfType()), half)
+        bits = b.bitcast(single, word)
+        to_even = b.add(b.add(bits, word(0x7FFF)), b.and_(b.lshr(bits, word(16)), word(1)))
+        rounded = b.select(b.fcmp_ordered("ord", single, single), to_even, word(0x7FC00000))
+        return b.trunc(b.lshr(rounded, word(16)), half)
+
+    return like(value, like), generate
+
+
+@intrinsic
 def _narrow(context: Any, value: Any, like: Any, counter: Any) -> Any:
-    """`rounding.noise` and `rounding.round_`. In LLVM's terms, as Numba would widen integers to 64 bits."""
+    """`rounding.round_`. In LLVM's terms, as Numba would widen integers to 64 bits."""
 
     def generate(target: Any, b: Any, signature: Any, args: Any) -> Any:
         if isinstance(like, types.Float):

@@ -1,22 +1,64 @@
 """Cast copies of averages, which the view runs on, from torch's own operations.
 
-A mirror equals its average, rounded, unless its user has written to it. So an element that differs is an edit:
-it replaces the average's before an update, and afterwards the mirror is written again.
+A mirror equals its average, rounded to nearest, unless its user has written to it. So an element that differs is an
+edit: it replaces the average's before an update, and afterwards the mirror is written again.
 """
 
 from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base import memory
+from .._base.torch_private import foreach_copy_
+from .batch import Batch, cut
+from .pairs import Pair
 
-_PIECE = 2**20
+
+class Mirrors:
+    """(average, mirror) pairs, grouped by devices and dtypes. Both methods need inference mode, and can be repeated."""
+
+    def __init__(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        groups: dict[tuple[Any, ...], tuple[list[Tensor], list[Tensor]]] = {}
+        for average, mirror in pairs:
+            if average.numel():
+                key = average.device, average.dtype, mirror.device, mirror.dtype
+                averages, mirrors = groups.setdefault(key, ([], []))
+                averages.append(average)
+                mirrors.append(mirror)
+        self.groups = list(groups.values())
+
+    def copy_edits(self) -> None:
+        for batch, mirrors in self._batches:
+            _copy_edits(batch, batch.columns[0], batch.sources(mirrors))
+
+    def write(self) -> None:
+        for averages, mirrors in self.groups:
+            foreach_copy_(mirrors, averages)
+
+    @cached_property
+    def _batches(self) -> list[tuple[Batch, list[Tensor]]]:
+        found = []
+        for averages, mirrors in self.groups:
+            pairs = [Pair([average], mirror, True) for average, mirror in zip(averages, mirrors)]
+            bytes_each = 2 * averages[0].element_size() + 2 * mirrors[0].element_size() + 1
+            found += [(batch, mirrors) for batch in cut(pairs, range(len(pairs)), bytes_each)]
+        return found
 
 
 def copy_edits(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     """For each (average, mirror), take what was written to the mirror into the average. Needs inference mode."""
-    for pair in pairs:
-        for average, mirror in memory.pieces(pair, _PIECE):
-            values = mirror.to(average.device)
-            average.copy_(torch.where(values == average.to(values.dtype), average, values.to(average.dtype)))
+    Mirrors(pairs).copy_edits()
+
+
+def _copy_edits(batch: Batch, averages: list[Tensor], mirrors: list[Tensor]) -> None:
+    values = averages[0].new_empty(batch.count)
+    shown = values.new_empty(batch.count, dtype=mirrors[0].dtype)
+    results = batch.fill(values, averages)
+    batch.fill(shown, mirrors)
+    rounded = values.to(shown.dtype)
+    # Edits are rare, and on the CPU a comparison of bytes is many times faster than `where`.
+    if not values.is_cpu or (rounded.view(torch.uint8) ^ shown.view(torch.uint8)).amax():
+        torch.where(shown == rounded, values, shown.to(values.dtype), out=values)
+        foreach_copy_(averages, results)

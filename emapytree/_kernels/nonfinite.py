@@ -1,28 +1,68 @@
-"""The look at the live values that `on_nonfinite` asks for."""
+"""The look at the live values that `on_nonfinite` asks for: a quick one for suspects, and a close one at those."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._base import memory
-from .pairs import Pair
+from .._base.torch_private import foreach_norm, inference_mode
 
 
-def find(pairs: Sequence[Pair]) -> int | None:
-    """The index of the first pair whose source has a NaN, or an infinity that its average lacks."""
-    floats = [
-        (i, pair.source) for i, pair in enumerate(pairs) if pair.source.is_floating_point() or pair.source.is_complex()
-    ]
-    with torch.inference_mode():
-        # A sum is finite only if all its terms are, and is much cheaper than isfinite().
-        sums = [(source if source.element_size() > 1 else source.float()).sum() for _, source in floats]
-        suspects = [index for (index, _), total in zip(floats, sums) if not abs(total.item()) < torch.inf]
-        return next((index for index in suspects if _is_poisoned(pairs[index])), None)
+class Search:
+    """The floating-point sources at some places, grouped by device and dtype. It holds none of them.
+
+    It waits for each device once, and again only for a suspect that is new: the last ones, such as a constant mask,
+    are looked at closely before the wait.
+    """
+
+    def __init__(self, averages: Sequence[Tensor], sources: Sequence[Tensor], places: Iterable[int]) -> None:
+        self._averages = averages
+        self._suspects: list[int] = []
+        self._devices: dict[torch.device, dict[torch.dtype, list[int]]] = {}
+        for place in places:
+            source = sources[place]
+            if source.numel() and (source.is_floating_point() or source.is_complex()):
+                self._devices.setdefault(source.device, {}).setdefault(source.dtype, []).append(place)
+
+    def find(self, sources: Sequence[Tensor], suspects: list[int]) -> int | None:
+        """The first place, of its own and these others, whose source has a NaN or an infinity its average lacks."""
+        if not (suspects or self._devices):
+            return None
+        sound: dict[int, Any] = {}
+        with inference_mode(True):
+            for device, groups in self._devices.items():
+                places = [place for group in groups.values() for place in group]
+                known = [place for place in self._suspects if sources[place].device == device]
+                flags = [look_finite([sources[place] for place in group]) for group in groups.values()]
+                flags += [_is_sound(self._averages[place], sources[place])[None] for place in known]
+                answers = torch.cat(flags).tolist()
+                suspects = suspects + [place for place, is_finite in zip(places, answers) if not is_finite]
+                sound.update(zip(known, answers[len(places) :]))
+            self._suspects = sorted(suspects)
+            for place in self._suspects:
+                if not (sound[place] if place in sound else _is_sound(self._averages[place], sources[place])):
+                    return place
+        return None
 
 
-def _is_poisoned(pair: Pair) -> bool:
-    for average, live in memory.pieces([pair.targets[0], pair.source], 2**20):
-        live, average = (t if t.element_size() > 1 else t.float() for t in (live.to(average.device), average))
-        if not (live.isfinite() | (live == average)).all():
-            return True
-    return False
+def look_finite(tensors: list[Tensor]) -> Tensor:
+    """A flag for each tensor of one device and dtype: true only if it is finite, false also if its sum overflows."""
+    first = tensors[0]
+    if first.element_size() == 1:  # float8 has no reductions.
+        totals = [tensor.float().sum() for tensor in tensors]
+    elif first.is_cpu:
+        totals = list(map(torch.sum, tensors))
+    else:
+        # The largest magnitude cannot overflow, but only CUDA's is known to carry a NaN through.
+        totals = list(foreach_norm(tensors, torch.inf if first.is_cuda else 2))
+    return torch.stack(totals).isfinite()
+
+
+def _is_sound(average: Tensor, source: Tensor) -> Tensor:
+    flags = []
+    for old, live in memory.pieces([average, source], 2**20):
+        live, old = (t if t.element_size() > 1 else t.float() for t in (live.to(old.device), old))
+        flags.append((live.isfinite() | (live == old)).all())
+    return torch.stack(flags).all().to(source.device)

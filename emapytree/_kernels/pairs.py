@@ -32,6 +32,8 @@ class Kernel(Protocol):
 
     Every kernel computes `a += rate * (b - clamp(a))`, where `clamp` limits to the finite range. For
     finite values that is a lerp. An infinite `a` stays so, where a lerp would take inf - inf.
+
+    A kernel may also have `suspects()`, which lists its pairs whose source is not finite.
     """
 
     name: str

@@ -28,20 +28,17 @@ def strided(counter: int) -> int:
     return (counter * STRIDE + 2**31) % 2**32 - 2**31
 
 
-def noise(counters: Tensor, dtype: torch.dtype) -> Tensor:
-    """Random low bits from int32 counters that are already multiplied by STRIDE. Overwrites them."""
+def round_(values: Tensor, counters: Tensor, spare: Tensor, dtype: torch.dtype) -> None:
+    """Move float32 values onto the grid of `dtype`.
+
+    The int32 counters are already multiplied by STRIDE. They are overwritten, as is `spare`, which is like the values.
+    """
     bits = DROPPED_BITS[dtype]
-    counters.bitwise_xor_((counters >> 16).bitwise_and_(0xFFFF)).mul_(MULTIPLIER)
-    return counters.bitwise_right_shift_(32 - bits).bitwise_and_(2**bits - 1)
-
-
-def round_(values: Tensor, random_bits: Tensor, dtype: torch.dtype) -> None:
-    """Move float32 values onto the grid of `dtype`."""
-    lift = None
+    high = torch.bitwise_right_shift(counters, 16, out=spare.view(torch.int32)).bitwise_and_(0xFFFF)
+    noise = counters.bitwise_xor_(high).mul_(MULTIPLIER).bitwise_right_shift_(32 - bits).bitwise_and_(2**bits - 1)
     if dtype == torch.float16:
-        lift = (values.abs() < FLOAT16_TINY).float().mul_(FLOAT16_TINY).copysign_(values)
-        values += lift
+        values += torch.abs(values, out=spare).lt_(FLOAT16_TINY).mul_(FLOAT16_TINY).copysign_(values)
     values.nan_to_num_(math.nan, math.inf, -math.inf)  # Noise could carry a NaN's payload into its sign.
-    values.view(torch.int32).add_(random_bits).bitwise_and_(-(2 ** DROPPED_BITS[dtype]))
-    if lift is not None:
-        values -= lift
+    values.view(torch.int32).add_(noise).bitwise_and_(-(2**bits))
+    if dtype == torch.float16:
+        values -= spare

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .._base import torch_private
+from .._base.interrupts import despite_interrupts
 
 
 def _find_team() -> Any:
@@ -48,11 +49,22 @@ def call(work: Callable[[Any], None], job: ctypes.c_void_p, most: int) -> Callab
 
 
 def _on_new_threads(work: Callable[[Any], None], job: ctypes.c_void_p, count: int) -> None:
-    helpers = [threading.Thread(target=work, args=(job,)) for _ in range(count - 1)]
-    for helper in helpers:
-        helper.start()
+    """However it is interrupted, no thread works once it has left, and another call does what is left of the job."""
+    turns = [threading.RLock() for _ in range(count - 1)]
+
+    def take_part(turn: Any) -> None:
+        if turn.acquire(blocking=False):
+            work(job)
+            turn.release()
+
+    helpers = [threading.Thread(target=take_part, args=(turn,)) for turn in turns]
     try:
+        for helper in helpers:
+            helper.start()
         work(job)
-    finally:
         for helper in helpers:
             helper.join()
+    except BaseException:
+        # A thread whose start was interrupted cannot be joined, but it can be kept from its turn.
+        despite_interrupts(lambda: [turn.acquire() for turn in turns])
+        raise

@@ -128,3 +128,17 @@ def test_staging_through_bounded_buffers_changes_no_bit(store, kernel, monkeypat
     monkeypatch.setattr(_kernels, "crosses_devices", crosses_devices)
     same(averaged(torch.bfloat16, store), direct)
     assert [(buffer.dtype, buffer.nbytes) for buffer in buffers] == [(torch.bfloat16, 50_000)] * 2
+
+
+def test_a_check_that_a_graph_capture_broke_is_not_remembered(monkeypatch):
+    def steps(*_):
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+    ema = started({"w": torch.zeros(1)})
+    shift(ema.pytree, 1)
+    choice.verified.cache_clear()
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=r"graph\.replay"):
+        patch.setattr(cpu.Fused, "steps", steps)
+        ema.update()
+    ema.update()
+    assert ema()["w"] == 0.5 and "kernel=numba)" in repr(ema)

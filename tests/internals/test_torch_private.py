@@ -38,6 +38,7 @@ def test_tensors():
     before = torch_private.version(tensor)
     torch_private.foreach_copy_([tensor], [torch.ones(2)])
     torch_private.foreach_lerp_([tensor], [torch.full((2,), 3.0)], 0.5)
+    assert torch_private.foreach_norm([tensor], torch.inf)[0] == 2
     assert tensor.tolist() == [2, 2] and torch_private.version(tensor) > before
     assert (
         torch_private.storage_id(tensor) == torch_private.storage_id(tensor[1:]) != torch_private.storage_id(tensor + 1)
