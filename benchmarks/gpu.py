@@ -47,14 +47,6 @@ def timed(build, rounds=None):
     return seconds
 
 
-def hand_written(model, store):
-    live = [parameter.detach() for parameter in model.parameters()]
-    averages = [tensor.to(store, copy=True) for tensor in live]
-    if live[0].dtype == store:
-        return lambda: torch._foreach_lerp_(averages, live, 1 - peers.DECAY)
-    return lambda: torch._foreach_lerp_(averages, [tensor.to(store) for tensor in live], 1 - peers.DECAY)
-
-
 def copy_bandwidth():
     source, target = (torch.ones(COPIED_BYTES // 4, device="cuda") for _ in range(2))
     return 2 * COPIED_BYTES / timed(lambda: lambda: target.copy_(source))
@@ -77,7 +69,7 @@ def _update_cells(workload, peak):
     if store == torch.bfloat16:  # Without stochastic rounding, such an average does not move.
         names, times = [name for name in names if name == "timm"], {}
     else:
-        times = {"hand-written": timed(lambda: hand_written(model, store))}
+        times = {"hand-written": timed(lambda: peers.BY_HAND["hand-written loop"](model, store)[0])}
     times |= {name: timed(lambda name=name: peers.updates(model, store, [name])[name]) for name in names}
     named = [duration(times[name]) if name in times else "-" for name in ("hand-written", "timm")]
     best = min(times, key=times.get, default=None)

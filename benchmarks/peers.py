@@ -83,6 +83,25 @@ def _averaged_model(model, store):
     return lambda: ema.update_parameters(model), ema.module.parameters
 
 
+def _hand_written(model, store):
+    """torch's foreach lerp on two cached lists, with no check, no schedule and no buffers."""
+    live = [parameter.detach() for parameter in model.parameters()]
+    averages = [tensor.to(store, copy=True) for tensor in live]
+    if live[0].dtype == store:
+        return lambda: torch._foreach_lerp_(averages, live, 1 - DECAY), lambda: averages
+    return lambda: torch._foreach_lerp_(averages, [tensor.to(store) for tensor in live], 1 - DECAY), lambda: averages
+
+
+def _tensordict(model, store):
+    from tensordict import TensorDict
+
+    live = TensorDict.from_module(model).data.lock_()  # Locked, it keeps its lists of leaves.
+    averages = live.clone().to(store).lock_()
+    same = next(model.parameters()).dtype == store
+    return lambda: averages.lerp_(live if same else live.to(store), 1 - DECAY), lambda: averages.values(True, True)
+
+
+BY_HAND = {"hand-written loop": _hand_written, "tensordict": _tensordict}
 PEERS = {
     "timm": _timm,
     "ema-pytorch": functools.partial(_ema_pytorch, foreach=False),
@@ -95,17 +114,17 @@ PEERS = {
 
 
 def updates(model, store, names=PEERS):
-    """Every peer's update. Only timm rounds stochastically, so only it is right with a bfloat16 average."""
+    """These contestants' updates. Only timm rounds stochastically, so only it is right with a bfloat16 average."""
     names = ["timm"] if store == torch.bfloat16 else names
     for name in names:
         _verify(name, next(model.parameters()).dtype, store)
-    return {name: PEERS[name](model, store)[0] for name in names}
+    return {name: (PEERS | BY_HAND)[name](model, store)[0] for name in names}
 
 
 def _verify(name, live, store):
     model = torch.nn.Linear(256, 256, bias=False).to(live)
     torch.nn.init.ones_(model.weight)
-    update, averages = PEERS[name](model, store)
+    update, averages = (PEERS | BY_HAND)[name](model, store)
     torch.nn.init.constant_(model.weight, 2)
     for _ in range(100):
         update()

@@ -3,6 +3,7 @@
 import argparse
 import platform
 
+import cases
 import torch
 
 import costs
@@ -10,6 +11,7 @@ import speed
 
 TABLES = {
     "update": speed.update,
+    "cases": cases.table,
     "step": speed.training_step,
     "scaling": speed.scaling,
     "start-up": costs.start_up,

@@ -15,25 +15,29 @@ from timing import duration, header, interleaved, row
 
 
 def update():
-    header("One update", "Workload", "Fastest peer", "Fused kernel", "Ratio", "Foreach kernel", "Ratio", "Bandwidth")
+    rivals = "Fastest library", "Hand-written loop", "tensordict"
+    header("One update, and each rival's time over ours", "Workload", "Kernel", "Ours", *rivals, "Bandwidth")
     source = torch.ones(2**27)
     target = torch.zeros_like(source)
     for workload in workloads.CPU:
         model = workload.model()
-        calls = peers.updates(model, workload.store)
-        names = list(calls)
+        calls = peers.updates(model, workload.store, [*peers.PEERS, *peers.BY_HAND])
         calls |= {kernel: peers.ours(model, workload.store, kernel).update for kernel in ("auto", "foreach")}
         # A CPU's plain copy also reads the lines that it overwrites. An in-place add moves what it counts.
         times = interleaved({**calls, "probe": lambda: target.add_(source)})
-        best = min(names, key=times.get)
+        best = min(times.keys() & peers.PEERS.keys(), key=times.get)
         moved = sum(p.numel() for p in model.parameters()) * (workload.live.itemsize + 2 * workload.store.itemsize)
-        rate, peak = moved / times["auto"], 3 * source.nbytes / times["probe"]
-        row(
-            workload.name,
-            f"{duration(times[best])} ({best})",
-            *(cell for k in ("auto", "foreach") for cell in (duration(times[k]), f"{times[best] / times[k]:.2f}")),
-            f"{rate / peak:.0%} of {peak / 1e9:.0f} GB/s" if moved > 2**28 else "-",
-        )
+        peak = 3 * source.nbytes / times["probe"]
+        for kernel, label in (("auto", "Numba"), ("foreach", "foreach")):
+            ours = times[kernel]
+            row(
+                workload.name,
+                label,
+                duration(ours),
+                f"{times[best] / ours:.2f} ({best})",
+                *(f"{times[name] / ours:.2f}" if name in times else "-" for name in peers.BY_HAND),
+                f"{moved / ours / peak:.0%} of {peak / 1e9:.0f} GB/s" if moved > 2**28 else "-",
+            )
         del calls
 
 

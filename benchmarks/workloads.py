@@ -43,3 +43,4 @@ CPU = [
     Workload("1000 Linear(16, 16)", lambda: nn.Sequential(*(nn.Linear(16, 16) for _ in range(1000)))),
     Workload("RL policy", policy),
 ]
+BY_SIZE = {"85M": CPU[0], "4.8M": CPU[3], "many": CPU[4], "policy": CPU[5]}
