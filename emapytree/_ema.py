@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import _settings, schedules
 from ._base import arguments
@@ -281,7 +281,16 @@ class EMAPytree(Average):
         """Write `keep * live + (1 - keep) * average` into the live tree, or into this one, for good."""
         engine, keep = self._engine, arguments.fraction("keep", keep)
         engine.warn_if_not_averaged()
-        plan = engine.plan_for(self._tree(pytree))
+        tree = self._tree(pytree)
+        try:
+            plan = engine.plan_for(tree)
+        except ValueError as error:
+            if _is_parameter_list(tree) and not isinstance(engine.live, list | tuple):
+                raise ValueError(
+                    "copy_to was given parameters without names, but leaves are matched by path. Call ema.copy_to() "
+                    "or ema.copy_to(model). For diffusers' copy_to(parameters), use emapytree.compat.EMAModel."
+                ) from error
+            raise
         swap.refuse_inside(None, "write the average for good", plan.walk)
         with engine.reading() as store:
             shared = {} if plan.tree is engine.live else export.shared_values(engine.walk(engine.live), store)
@@ -289,3 +298,7 @@ class EMAPytree(Average):
 
     def _tree(self, pytree: Any) -> Any:
         return self.pytree if pytree is None else materialize(pytree)
+
+
+def _is_parameter_list(tree: Any) -> bool:
+    return isinstance(tree, list | tuple) and all(isinstance(leaf, nn.Parameter) for leaf in tree)

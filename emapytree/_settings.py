@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor, nn
+
 from ._base import arguments
 from ._base.errors import warn
 from .schedules import InverseGamma
@@ -35,6 +37,36 @@ class Setting(_Named):
         setattr(average._engine, self.name, self._check(self.name, value))
 
 
+class _Step(Tensor):
+    """The tensor `ema.step`, which diffusers' users try to call. Whatever is made from it is a plain tensor."""
+
+    __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(
+            "ema.step is the number of steps so far, not a method. Call ema.update(), with no arguments. For "
+            "diffusers' step(parameters), use emapytree.compat.EMAModel."
+        )
+
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        if attribute == "data":  # Rebinding would part it from the counter.
+            self.copy_(value)
+        else:
+            super().__setattr__(attribute, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __repr__(self, **options: Any) -> str:
+        return repr(self.detach())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec)
+
+
 class Counter(_Named):
     """One of the clock's counters, as a tensor that may also be written in place."""
 
@@ -42,7 +74,8 @@ class Counter(_Named):
         self.__doc__ = doc
 
     def read(self, average: Any) -> Any:
-        return average._engine.clock.as_tensor(self.name)
+        tensor = average._engine.clock.as_tensor(self.name)
+        return tensor.as_subclass(_Step) if self.name == "step" else tensor
 
     def __set__(self, average: Any, value: Any) -> None:
         average._engine.set_counter(self.name, arguments.integer(self.name, int(value), 0))
