@@ -40,7 +40,7 @@ class Setting(_Named):
 class _Step(Tensor):
     """The tensor `ema.step`, which diffusers' users try to call. Whatever is made from it is a plain tensor."""
 
-    __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]
+    __torch_function__ = nn.Parameter.__torch_function__
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(
@@ -60,7 +60,7 @@ class _Step(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.detach())
 
     def __format__(self, spec: str) -> str:

@@ -72,6 +72,8 @@ CALLS = {
     "set beta": lambda ema: setattr(ema, "beta", 0.6),
     "set step": lambda ema: ema.step.fill_(40),
     "start again": lambda ema: ema.initted.fill_(False),
+    "strike a name": lambda ema: ema.parameter_names.discard("0.bias"),
+    "thaw": lambda ema: ema.ema_model[3].requires_grad_(),
     "ignore": lambda ema: setattr(ema, "ignore_names", {"3.weight"}),
 }
 
@@ -242,6 +244,16 @@ def test_wrappers_keep_their_keys_and_names(dtype, wrap):
         shift(models[0]), models[1].load_state_dict(models[0].state_dict())
         ours.update(), theirs.update()
     close(floats(ours), floats(theirs))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_scripted_model(dtype):
+    ema, reference = EMA(torch.jit.script(net().to(dtype)), **CONSTANT), Reference()
+    for _ in range(3):
+        reference.update(train(ema).model)
+    close(average(ema), reference.values)
+    assert not any(parameter.requires_grad for parameter in ema.ema_model.parameters())
 
 
 def test_ddp_and_accelerate(tmp_path):
