@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch_ema import ExponentialMovingAverage
 
 from emapytree import EMAPytree
-from emapytree.schedules import Constant, NumUpdates, Uniform
+from emapytree.schedules import Constant, NumUpdates, PowerFunction, Uniform
 
 from helpers import close, net, shift
 from peers import timm_ema
@@ -50,6 +50,15 @@ def test_a_script_for_ema_pytorch_gives_the_same_numbers(beta, warm_up, every, i
         return seen
 
     torch.testing.assert_close(script(EMAPytree), script(ema_pytorch.EMAPytree), rtol=1e-5, atol=1e-5)
+
+
+def test_karras_ema_is_the_power_function_one_step_later():
+    model = net()
+    peer, ours = ema_pytorch.KarrasEMA(model, 0.1, update_every=1), EMAPytree(model, schedule=PowerFunction(0.1))
+    for step in range(12):
+        shift(model), peer.update(), ours.update()
+        ours.step += step == 0
+    close(dict(ours.ema_model.named_parameters()), dict(peer.ema_model.named_parameters()))
 
 
 def ema_pytorch_module(model, **options):
