@@ -26,9 +26,14 @@ def _their_pytree(tree):
 def new_dict(size):
     """As in a functional loop. The tensors are made beforehand, so that allocation is timed for neither."""
     trees = [_tensors(size) for _ in range(3)]
-    ours, theirs = peers.ours(trees[0]), _their_pytree(trees[0])
+    ours, theirs = peers.ours(trees[0]), _their_pytree(dict(trees[0]))
     our_trees, their_trees = itertools.cycle(trees), itertools.cycle(trees)
-    return lambda: ours.update(dict(next(our_trees))), lambda: theirs.update(dict(next(their_trees)))
+
+    def their_update():
+        theirs.pytree.update(next(their_trees))  # It takes no tree, and flattens its own at each update.
+        theirs.update()
+
+    return lambda: ours.update(dict(next(our_trees))), their_update
 
 
 def rebound_buffer(size):
