@@ -40,6 +40,7 @@ def warmed_up(**options):
         "new['a'] = torch.rand(9)[3:7].view(2, 2)",
         "new['a'] = torch.rand(1).expand(2, 2)",
         "new['a'] = new['a']._neg_view()",
+        "new['a'] = torch.frombuffer(bytearray(b'?' * 17), dtype=torch.float32, offset=1).view(2, 2)",
         "new['a'] = nn.Parameter(new['a'])",
         "new['t'][1] = torch.rand(2)",
         "new['t'] = tuple(new['t'])",
@@ -64,6 +65,7 @@ def test_what_can_be_followed_is(change, overlap):
     ("change", "match"),
     [
         ("new['a'] = torch.rand(4)", "'a' has shape"),
+        ("new['a'] = torch.rand(2, 2, 1)", "'a' has shape"),
         ("new['a'] = new['a'].view(torch.int32)", "'a' has dtype"),
         ("new['a'] = new['a'].to('meta')", "'a' is on the meta"),
         ("new['a'] = new['a'].to_sparse()", "'a' is a torch.sparse"),

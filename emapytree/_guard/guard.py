@@ -44,10 +44,11 @@ class Guard:
                         self._tensors.append(inner)
         self._fingerprints = list(map(leaves.fingerprint, self._wrappers))
         self._private = list(private)
-        probe = _kernels.compiled("_guard.probe", "numba")
         self._probe: Any = None
-        if probe and _usable(probe):
+        self._only_probe = False
+        if probe := _compiled():
             self._probe = probe.Probe(self._entries, self._dicts, self._tensors, self._private)
+            self._only_probe = not (self._sequences or self._nodes or self._wrappers)
         else:
             self._storages = list(map(Tensor.untyped_storage, self._private))
             self.record()
@@ -62,6 +63,8 @@ class Guard:
         self._fingerprints = list(map(leaves.fingerprint, self._wrappers))
 
     def is_valid(self) -> bool:
+        if self._only_probe:
+            return self._probe.is_valid() == 1  # type: ignore[no-any-return]
         for items, before in self._sequences:
             if len(items) != len(before) or not all(map(is_, items, before)):
                 return False
@@ -95,6 +98,25 @@ class Guard:
             ),
             zip(map(storage.data_ptr, self._storages), map(storage.nbytes, self._storages)),
         )
+
+
+def likeness(values: list[Any]) -> Any:
+    """A compiled way to recognise tensors laid out as these are, or None if there is none."""
+    probe = _compiled()
+    if probe and values and are_plain(values) and all(value.is_cpu or value.is_cuda for value in values):
+        return probe.Likeness(values)
+    return None
+
+
+def are_plain(values: list[Any]) -> bool:
+    """Whether they are tensors of which the compiled check sees everything."""
+    is_tensors = set(map(type, values)).issubset(leaves.PLAIN)
+    return is_tensors and not any(map(Tensor.is_neg, values)) and not any(map(Tensor.is_conj, values))
+
+
+def _compiled() -> Any:
+    probe = _kernels.compiled("_guard.probe", "numba")
+    return probe if probe and _usable(probe) else None
 
 
 @functools.cache

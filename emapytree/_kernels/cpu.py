@@ -56,8 +56,9 @@ class Fused:
         self._threads = blocks if blocks >= BLOCKS_TO_THREAD else 1
         self._job = (ctypes.c_int64 * (_RATES + len(targets)))(0, 0, 0, self._table.ctypes.data, *self._table.shape)
         self._address = ctypes.c_void_p(ctypes.addressof(self._job))
-        self._where = self._job[_TABLE:_RATES]
         self._pack = struct.Struct(f"{_RATES}q{len(targets)}d").pack_into
+        self._where = self._job[_TABLE:_RATES]
+        self._alone = threads.call(self._work, self._address, 1) if self._threads == 1 else None
 
     def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:
         found = addresses(sources) if sources else None
@@ -69,7 +70,7 @@ class Fused:
         offset = rounding.offset(seed) if self._rounds else 0
         # Setting the job is a step of its own, so that finishing an update does not hand out its blocks again.
         start = functools.partial(self._pack, self._job, 0, 0, offset, 0, *self._where, *rates)
-        return start, threads.call(self._work, self._address, self._threads)
+        return start, self._alone or threads.call(self._work, self._address, self._threads)
 
     def suspects(self) -> list[int]:
         """The pairs whose source has a NaN or an infinity."""

@@ -1,9 +1,9 @@
 """The unit of work that every kernel takes."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from math import gcd
-from operator import methodcaller
 from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from .._base import memory
 
 # One write to the averages. Where it is a single call into C, no interrupt can fall inside it.
 Step = Callable[[], object]
-_CALL = methodcaller("__call__")
+_CALL = getattr(operator, "call", operator.methodcaller("__call__"))  # The quicker one needs Python 3.11.
 _T = TypeVar("_T")
 
 

@@ -1,12 +1,13 @@
 """What a plan keeps when its tree is rebuilt or rebound: where the leaves are, and what they must look like."""
 
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 
 from .._base import memory
-from .._guard.guard import Guard
+from .._guard.guard import Guard, are_plain, likeness
 from .._store.store import Store
 from .._tree import leaves
 from .._tree.retrace import Forms, Retrace, retracer
@@ -35,8 +36,8 @@ class Layout:
         # Only tensors can be told apart from a supplied store's quickly.
         usable = not other_walks or (len(self._tensors) == len(values) and all(w.watchable for w in other_walks))
         self._rest = Guard(other_walks, self.averages) if usable else None
-        self._addresses: set[int] | None = None
         self._retrace: Retrace | None = None
+        self._likeness: Any = None
 
     def leaves_of(self, tree: Any) -> list[Any] | None:
         """The tree's leaves in the order of `paths`, or None if it needs a plan of its own."""
@@ -51,8 +52,7 @@ class Layout:
             found, self._retrace = list(map(everything.get, self.paths)), retracer(walk, self.paths)
         if self.unstored and not all(leaves.is_array(found[place]) for _, place in self.unstored):
             return None
-        stored = found[: self._count]
-        if not self.forms.match(stored) or not self._have_own_memory(stored):
+        if not self._fit(found[: self._count]):
             return None
         for first, other in self._ties:
             if found[first] is not found[other] and leaves.identity(found[first]) != leaves.identity(found[other]):
@@ -63,11 +63,22 @@ class Layout:
         same_count = len(walk.modules) == len(self._modules)
         return same_count and all(a == b and m is n for (a, m), (b, n) in zip(walk.modules, self._modules))
 
+    def _fit(self, stored: list[Any]) -> bool:
+        """Whether the kernels can read these leaves in place of the last ones."""
+        if self._likeness and are_plain(stored) and (storages := self._likeness.storages(stored)):
+            return self._addresses.isdisjoint(storages)
+        fit = self.forms.match(stored) and self._have_own_memory(stored)
+        if fit and self._likeness is None:
+            self._likeness = likeness(stored) or False
+        return fit
+
+    @cached_property
+    def _addresses(self) -> set[int]:
+        return {tensor.untyped_storage().data_ptr() for tensor in self.averages} - {0}
+
     def _have_own_memory(self, stored: list[Any]) -> bool:
         """Whether each tensor has all its memory, and none of it is the store's."""
         tensors = stored if len(self._tensors) == len(stored) else [stored[place] for place in self._tensors]
-        if self._addresses is None:
-            self._addresses = {tensor.untyped_storage().data_ptr() for tensor in self.averages} - {0}
         try:
             storages = list(map(Tensor.untyped_storage, tensors))
             if not self._addresses.isdisjoint(map(UntypedStorage.data_ptr, storages)):
