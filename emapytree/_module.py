@@ -1,6 +1,7 @@
 """`Average`: what `EMAPytree` and `PostHocEMA` share, which is being an `nn.Module` around an engine."""
 
 import contextlib
+import json
 import os
 import weakref
 from collections import Counter
@@ -150,7 +151,8 @@ class Average(nn.Module, SkippedByWalk):
         try:
             if writes:
                 target.parent.mkdir(parents=True, exist_ok=True)
-                files.write(target, tensors)
+                tied = {path: slot.paths[0] for slot in self._engine.store.slots for path in slot.paths[1:]}
+                files.write(target, tensors, {"tied": json.dumps(tied)} if tied else None)  # For `extract`.
         except Exception:
             sharding.any_rank(True, groups)
             raise

@@ -1,38 +1,52 @@
-"""Continue an average that another library started. docs/migration.md lists the layouts."""
+"""Continue an average that another library started. docs/checkpoint-files.md lists the layouts."""
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from . import EMAPytree, _formats, schedules
+from . import EMAPytree, schedules
+from .checkpoints._extract import find
 from .integration import check_weights, live_leaves, warn
 
 __all__ = ["import_state"]
 
 
 def import_state(
-    ema: EMAPytree, state: Mapping[str, Any], *, step: int | None = None, parameters: Iterable[Tensor] | None = None
+    ema: EMAPytree,
+    state: Mapping[str, Any] | str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    parameters: Iterable[Tensor] | None = None,
+    key: str | None = None,
+    trusted: bool = False,
 ) -> None:
-    """Load another library's checkpoint, or a plain model `state_dict`, as the average.
+    """Load the average in anyone's checkpoint, or a plain model `state_dict`, and continue from its step.
 
     Args:
+        state: A loaded checkpoint, a file or a folder.
         step: The number of steps behind the average. It overrides the checkpoint's own. With neither, the
             average counts as fully warmed up.
         parameters: For a layout without names, the live parameters in the order that the other library
             was given them. By default, all or else the trainable ones, in the model's order.
+        key, trusted: As for `checkpoints.extract`.
     """
     if not isinstance(ema, EMAPytree):
         raise TypeError(f"ema must be an EMAPytree, but is a {type(ema).__name__}. Pass its `.ema`, if it has one.")
-    if not isinstance(state, Mapping):
-        raise TypeError(f"state must be a dict, but is a {type(state).__name__}. Read a file with torch.load.")
     live = live_leaves(ema)
-    found = _formats.recognise(state, set(live), step, ordered=parameters is not None)
-    values = dict(found.values) if isinstance(found.values, Mapping) else _by_position(found.values, live, parameters)
-    if not found.has_integers:
-        values |= {path: leaf for path, leaf in live.items() if not (leaf.is_floating_point() or leaf.is_complex())}
+    found = find(state, key=key, trusted=trusted, paths=live.keys())
+    own = found.state_dict() if step is None else None
+    in_warm_up = own and found.started and int(own["applied_at"]) < ema.update_after_step  # Which would overwrite it.
+    if own and not in_warm_up and own.keys() == ema.state_dict().keys():
+        ema.load_state_dict(own)
+        return
+    values = found.weights(live, step=step, parameters=parameters)
     step = found.step if step is None else step
-    check_weights(ema, values)
+    try:
+        check_weights(ema, values)
+    except ValueError as error:
+        raise error if isinstance(state, Mapping) else ValueError(f"{state}: {error}") from None
     step = _warmed_up(ema) if step is None else step
     ema.load_weights(values, step=step)
     ema.initted = found.started
@@ -59,29 +73,3 @@ def _warmed_up(ema: EMAPytree) -> int:
             f"the number of steps behind the average."
         )
     return int(ema.update_after_step) + steps[decays.index(decays[-1])]
-
-
-def _by_position(tensors: list[Tensor], live: dict[str, Tensor], parameters: Iterable[Tensor] | None) -> dict[str, Any]:
-    """Name a list of averaged parameters. Whatever it leaves out, such as buffers, takes its live value."""
-    paths = {id(leaf): path for path, leaf in reversed(live.items())}
-    distinct = list({id(leaf): leaf for leaf in live.values()}.values())
-    every = [leaf for leaf in distinct if isinstance(leaf, nn.Parameter)] or distinct
-    orders = [every, [leaf for leaf in every if getattr(leaf, "requires_grad", False)]]
-    if parameters is not None:
-        orders = [list(parameters)]
-        if not all(id(leaf) in paths for leaf in orders[0]):
-            raise ValueError("parameters has a tensor that is not in the live tree. Pass the model's own.")
-    order = next((order for order in orders if len(order) == len(tensors)), None)
-    advice = "Pass parameters=, in the order that the other library was given them."
-    if order is None:
-        counts = f"{len(every)} parameters, {len(orders[1])} trainable" if parameters is None else len(orders[0])
-        raise ValueError(f"The checkpoint lists {len(tensors)} tensors, but here there are {counts}. {advice}")
-    values = {paths[id(leaf)]: leaf.detach() for leaf in distinct}
-    for index, (leaf, tensor) in enumerate(zip(order, tensors)):
-        if isinstance(tensor, Tensor) and tensor.shape != leaf.shape:
-            raise ValueError(
-                f"Tensor {index} of the checkpoint has shape {tuple(tensor.shape)}, but {paths[id(leaf)]!r} "
-                f"in that place has {tuple(leaf.shape)}. {advice}"
-            )
-        values[paths[id(leaf)]] = tensor
-    return values

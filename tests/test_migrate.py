@@ -16,7 +16,7 @@ from emapytree import EMAPytree
 from emapytree.migrate import import_state
 from emapytree.schedules import Constant, Debiased, InverseGamma, NumUpdates, Uniform
 
-from helpers import close, copied, net, refused, same, shift
+from helpers import close, copied, net, refused, same, shift, started
 from peers import timm_ema
 
 SLOW = {"update_after_step": 2, "update_every": 3}
@@ -161,10 +161,10 @@ def test_ema_pytorchs_other_classes(tmp_path):
         (lambda: net(5).state_dict(), "shape"),
         (lambda: net()[:2].state_dict(), r"lacks '3\.bias'"),
         (lambda: {"model": net().state_dict(), "epoch": 1}, "'model' is the average"),
-        (lambda: {"model_ema": {}, "state_dict_ema": {}}, "two averages"),
+        (lambda: {"model_ema": copied(net()), "state_dict_ema": copied(net())}, "several averages"),
         (lambda: EMAModel(net()[:2].parameters()).state_dict(), "lists 4 tensors"),
         (lambda: EMAModel(list(net().parameters())[::-1]).state_dict(), r"Tensor 0.*'0\.weight'"),
-        (lambda: EMAPytree(net()).state_dict(), "load_state_dict"),
+        (lambda: started(net()[:2]).state_dict(), r"lacks '3\.bias'"),
     ],
 )
 def test_what_cannot_be_imported_is_refused_with_the_reason(state, match):

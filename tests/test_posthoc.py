@@ -118,7 +118,7 @@ def test_a_snapshot_applies_pending_steps_and_says_what_it_is(tmp_path):
     with safe_open(path, "pt") as file:
         metadata = {key: json.loads(value) for key, value in file.metadata().items()}
         assert file.get_tensor("1/w").item() == pytest.approx(1 - (11 / 15) ** 7.94, abs=1e-3)
-    assert (metadata["step"], metadata["format_version"]) == (15, 1)
+    assert (metadata["step"], metadata["format_version"]) == (15, 2)
     assert metadata["gammas"] == pytest.approx([16.97, 6.94], abs=0.005)
     tracker.update()
     with pytest.warns(UserWarning, match="step 15, and the run is at 16"):
@@ -138,8 +138,9 @@ def test_a_later_process_needs_only_the_folder(walks):
     assert float(python(code, walks[1])) == pytest.approx(posthoc.synthesize(walks[1], 0.07)["w"][5].item())
 
 
-def test_the_format_1_fixtures_load_and_continue(tmp_path):
-    folder = shutil.copytree(FIXTURES / "posthoc1", tmp_path / "run")
+@pytest.mark.parametrize("fixture", ["posthoc1", "posthoc2"])
+def test_the_fixtures_of_each_format_load_and_continue(fixture, tmp_path):
+    folder = shutil.copytree(FIXTURES / fixture, tmp_path / "run")
     tree = {"w": torch.tensor([21.0]), "count": torch.tensor(21), "frozen": torch.tensor([3.0])}
 
     def expected(steps):
@@ -242,8 +243,8 @@ def test_truncated_newer_and_absent_files_are_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-2])
     with pytest.raises(ValueError, match=f"{path.name} is truncated"):
         posthoc.synthesize(tmp_path, 0.1)
-    save_file({}, path, {"format_version": "2"})
-    with pytest.raises(ValueError, match=f"{path.name} has format version 2"):
+    save_file({}, path, {"format_version": "3"})
+    with pytest.raises(ValueError, match=f"{path.name} has format version 3"):
         posthoc.synthesize(tmp_path, 0.1)
 
 

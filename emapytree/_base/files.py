@@ -1,12 +1,15 @@
 """safetensors files that are either whole or absent."""
 
 import contextlib
+import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -14,7 +17,7 @@ from torch import Tensor
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """A path as a user gave it, with `~` expanded."""
-    if "://" in os.fspath(path):
+    if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(path)):  # Path() leaves one slash of two. A drive has one letter.
         raise ValueError(f"{os.fspath(path)!r} is a URL, but only local paths work. Use one, and copy the files.")
     return Path(path).expanduser()
 
@@ -25,11 +28,14 @@ def read(path: Path) -> dict[str, Tensor]:
 
 
 def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = hidden_sibling(path)
     try:
+        partial.touch()
+        mode = partial.stat().st_mode  # What the umask allows. safetensors makes its files private.
         save_file(tensors, partial, metadata)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())  # Or a crash could leave the new name on an empty file.
+        if partial.stat().st_mode != mode:
+            partial.chmod(mode)
+        sync(partial)
         os.replace(partial, path)
     except (OSError, SafetensorError) as error:
         raise OSError(f"Could not write {path}: {error}. Earlier files are intact. Check the disk.") from error
@@ -37,8 +43,33 @@ def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | Non
         partial.unlink(missing_ok=True)
 
 
+def hidden_sibling(path: Path, suffix: str = "partial") -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{suffix}")
+
+
+def sync(path: Path) -> None:
+    """Before a rename, or a crash could leave the new name on an empty file."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The bytes of a CPU tensor in row-major order. If it is contiguous, they are its own memory."""
+    flat = tensor.detach().resolve_conj().contiguous().view(-1)
+    return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy().data
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a JSON object ({error}). Restore it.") from error
+
+
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Any]:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing. Check the path, or restore it.")
     try:
         with safe_open(path, "pt") as file:
             yield file

@@ -132,3 +132,7 @@ def fsdp2_shards(module: Any) -> list[tuple[Tensor, Tensor]]:
         for group in filter(None, groups)
         for managed in group.fsdp_params
     ]
+
+
+# What the pickled metadata of torch.distributed.checkpoint names, besides the records of its `metadata` module.
+DCP_GLOBALS = ("torch.distributed.checkpoint.filesystem._StorageInfo", "torch.serialization._get_layout")

@@ -20,6 +20,9 @@ class Fit(NamedTuple):
 
     coefficients: Floats
     residual: float
+    # Two profiles that lie about as far apart as the wanted average does from the raw weights, and the exact ratio.
+    pair: tuple[int, int]
+    pair_distance: float
 
 
 def rates(schedule: Callable[[int], float], steps: int) -> Floats:
@@ -37,16 +40,30 @@ def cumulative(schedule: Callable[[int], float], steps: int) -> Floats:
     return np.append(np.cumprod(1 - rates(schedule, steps)[::-1])[::-1], 1.0)
 
 
-def fit(saved: Sequence[tuple[int, float]], schedule: Callable[[int], float], step: int) -> Fit:
-    """The least-squares mix of saved (step, gamma) profiles that gives the schedule's, summing to 1."""
+def spread_out(steps: Sequence[int], wanted: Floats, limit: int) -> list[int]:
+    """The indices of at most `limit` snapshots: even in the wanted profile's weight, even in time, and near its end.
+
+    More would add next to nothing, and the cost of a fit is cubic in their number.
+    """
+    if len(steps) <= limit:
+        return list(range(len(steps)))
+    count, last = limit // 4, len(steps) - 1
+    by_weight = np.searchsorted(steps, np.searchsorted(wanted, np.linspace(0, 1, 2 * count + 1)[1:]))
+    by_time = np.searchsorted(steps, np.linspace(0, steps[-1], count))
+    near_the_end = last + 1 - np.geomspace(1, last, count).round()
+    return sorted({int(min(index, last)) for index in (*by_weight, *by_time, *near_the_end)})
+
+
+def fit(saved: Sequence[tuple[int, float]], schedule: Callable[[int], float], wanted: Floats) -> Fit:
+    """The least-squares mix of saved (step, gamma) profiles that gives the schedule's F, summing to 1."""
     ends, gammas = np.array(saved, dtype=np.float64).T
-    wanted = cumulative(schedule, step)
+    step = len(wanted) - 1
     if isinstance(schedule, schedules.PowerFunction):
         coefficients = _fit_density(ends, gammas, step, schedule.gamma)
     else:
         coefficients = _fit_cumulative(ends, gammas, wanted)
     coefficients /= coefficients.sum()
-    return Fit(coefficients, _residual(coefficients, ends, gammas, wanted))
+    return _assessed(coefficients, ends, gammas, wanted)
 
 
 def _fit_density(ends: Floats, gammas: Floats, step: int, gamma: float) -> Floats:
@@ -103,14 +120,22 @@ def _sampled(wanted: Floats, last: float) -> tuple[Floats, Floats]:
     return grid, wanted[np.minimum(grid, step).astype(int)]
 
 
-def _residual(coefficients: Floats, ends: Floats, gammas: Floats, wanted: Floats) -> float:
-    """The error to expect on a random walk, as a share of the wanted average's distance from the raw weights.
+def _assessed(coefficients: Floats, ends: Floats, gammas: Floats, wanted: Floats) -> Fit:
+    """The residual is the error on a random walk, as a share of the wanted average's distance from the raw weights.
 
-    Both are norms of a difference in F.
+    On such a walk, every distance is the norm of a difference in F.
     """
     step = len(wanted) - 1
     grid, target = _sampled(wanted, ends.max())
     widths = np.gradient(grid)
-    mixed = sum(c * np.minimum(grid / end, 1) ** (gamma + 1) for c, end, gamma in zip(coefficients, ends, gammas))
+
+    def profile(index: int) -> Floats:
+        return np.asarray(np.minimum(grid / ends[index], 1) ** (gammas[index] + 1))
+
+    mixed = sum(c * profile(index) for index, c in enumerate(coefficients))
     distance = max(float(widths @ (target * (grid < step)) ** 2), 1.0)
-    return float(np.sqrt(widths @ (mixed - target) ** 2 / distance))
+    first = int(coefficients.argmax())
+    apart = np.array([widths @ (profile(index) - profile(first)) ** 2 for index in range(len(ends))]) / distance
+    second = int(np.abs(np.log(apart + 1e-300)).argmin())
+    residual = float(np.sqrt(widths @ (mixed - target) ** 2 / distance))
+    return Fit(coefficients, residual, (first, second), float(np.sqrt(apart[second])))

@@ -1,30 +1,22 @@
-"""Snapshot files, and which of them belong to one history. docs/posthoc.md describes the format."""
+"""One snapshot file: its name, its header and its checked tensors. docs/posthoc.md describes the format."""
 
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
-_NAME = re.compile(r"step-\d+-[0-9a-f]{16}")
+NAME = re.compile(r"step-\d+-[0-9a-f]{16}")
 _REOPEN_BYTES = 2**22
-
-
-class Snapshot(NamedTuple):
-    """What a snapshot's header says."""
-
-    name: str
-    step: int
-    gammas: list[float]
-    history: list[str]  # The names of the run's earlier snapshots.
 
 
 def prefix(step: int) -> str:
@@ -40,8 +32,9 @@ def file(folder: Path, name: str) -> Path:
     return folder / f"{name}{SUFFIX}"
 
 
-def names(folder: Path) -> list[str]:
-    return sorted(path.stem for path in folder.glob(f"*{SUFFIX}") if _NAME.fullmatch(path.stem))
+def context(previous: list[str], gammas: list[float], shared: str | None) -> str:
+    """What a snapshot's digest covers besides its tensors."""
+    return f"{previous[-1:]}{gammas}{shared}"
 
 
 class Contents:
@@ -58,22 +51,22 @@ class Contents:
         tensor = tensor.to("cpu", torch.complex64 if tensor.is_complex() else tensor.dtype)
         if hashed:
             self._hash.update(f"{key}{tuple(tensor.shape)}".encode())
-            self._hash.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            self._hash.update(files.raw_bytes(tensor))
         if self._tensors is not None:
             self._tensors[key] = _narrowed(tensor, dtype) if dtype else tensor
 
     def digest(self) -> str:
         return self._hash.hexdigest()[:16]
 
-    def write(self, folder: Path, name: str, **metadata: Any) -> None:
-        """Write the file, unless this process only hashes, or the file is there already and intact."""
-        if self._tensors is None:
-            return
-        try:
-            read_metadata(folder, name, ())
-        except (OSError, ValueError):
-            fields = {"format_version": FORMAT_VERSION, **metadata}
-            files.write(file(folder, name), self._tensors, {key: json.dumps(value) for key, value in fields.items()})
+    def write(self, path: Path, **metadata: Any) -> bool:
+        """Write the file and return True, unless this process only hashes, or it is there already and intact."""
+        if self._tensors is None or _is_intact(path, self._tensors):
+            return False
+        # The digest cannot serve: it is of values before rounding, and only of those that all ranks share.
+        checksums = {key: zlib.crc32(files.raw_bytes(tensor)) for key, tensor in self._tensors.items()}
+        fields = {"format_version": FORMAT_VERSION, "checksums": checksums, **metadata}
+        files.write(path, self._tensors, {key: json.dumps(value) for key, value in fields.items()})
+        return True
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -84,48 +77,49 @@ def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if largest == 0 or limits.tiny <= largest <= limits.max else tensor
 
 
-def read_metadata(folder: Path, name: str, keys: Iterable[str]) -> list[Any]:
-    path = file(folder, name)
+def _is_intact(path: Path, keys: Iterable[str]) -> bool:
+    try:
+        return all(tensor is not None for tensor in tensors(path, keys))
+    except (OSError, ValueError):
+        return False
+
+
+def metadata(path: Path, *keys: str) -> list[Any]:
+    """These values of the header. None for one that its format does not have."""
     with files.opened(path) as opened:
         fields = opened.metadata() or {}
-    if fields.get("format_version") != str(FORMAT_VERSION):
+    if fields.get("format_version") not in ("1", "2"):
         raise ValueError(
-            f"{path} has format version {fields.get('format_version')}, but this emapytree reads version "
+            f"{path} has format version {fields.get('format_version')}, but this emapytree reads up to version "
             f"{FORMAT_VERSION}. Upgrade emapytree, or move the file away."
         )
-    return [json.loads(fields[key]) for key in keys]
+    try:
+        return [json.loads(fields.get(key, "null")) for key in keys]
+    except ValueError as error:
+        raise ValueError(f"{path} has a damaged header ({error}). Restore it, or move it away.") from error
 
 
-def read(folder: Path, name: str) -> Snapshot:
-    return Snapshot(name, *read_metadata(folder, name, ("step", "gammas", "history")))
-
-
-def tensors(folder: Path, name: str, keys: Iterable[str]) -> Iterator[Tensor]:
+def tensors(path: Path, keys: Iterable[str]) -> Iterator[Tensor]:
     """One at a time. The file is reopened as it goes, because mapped pages count as memory until it closes."""
     pending = list(keys)[::-1]
+    (checksums,) = metadata(path, "checksums") if pending else [None]
     while pending:
-        with files.opened(file(folder, name)) as opened:
+        with files.opened(path) as opened:
             mapped = 0
             while pending and mapped < _REOPEN_BYTES:
-                tensor = opened.get_tensor(pending.pop())
+                tensor = opened.get_tensor(key := pending.pop())
+                if checksums is not None and zlib.crc32(files.raw_bytes(tensor)) != checksums.get(key):
+                    raise ValueError(
+                        f"{path} is damaged, perhaps by a copy that was cut short: {key!r} does not match its "
+                        f"checksum. Restore it, or move it away."
+                    )
                 mapped += tensor.nbytes
                 yield tensor
 
 
-def history(folder: Path, last: str | None) -> list[Snapshot]:
-    """The snapshots that led to `last`, oldest first. Without `last`, the folder must hold one history."""
-    present = names(folder)
-    if not present:
-        raise FileNotFoundError(f"{folder} has no snapshots. Check the path, or call snapshot() first.")
-    if last is None:
-        earlier = {name for later in present for name in read(folder, later).history}
-        last, *others = ends = [name for name in present if name not in earlier]
-        if others:
-            raise ValueError(
-                f"{folder} holds {len(ends)} histories, from different runs or a resumed one. They end in "
-                f"{', '.join(ends)}. Pass one of these names as history=."
-            )
-    elif (last := last.removesuffix(SUFFIX)) not in present:
-        raise FileNotFoundError(f"{file(folder, last)} is missing. Restore it, or name another as history=.")
-    members = {last, *read(folder, last).history}
-    return [read(folder, name)._replace(history=[]) for name in present if name in members]
+def matches_its_name(path: Path, keys: list[str], context: str) -> bool:
+    """All that format 1 allows. Also false of intact snapshots that were narrowed, or had buffers on several ranks."""
+    contents = Contents(context, keep=False)
+    for key, tensor in zip(keys, tensors(path, keys)):
+        contents.add(key, tensor)
+    return path.stem.endswith(contents.digest())

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from .. import schedules
-from .._base import arguments, errors, memory
-from . import _profiles, _snapshots
+from .._base import arguments, errors, files
+from . import _history, _mixing, _profiles, _snapshots
 
 POOR_FIT = 0.1
+_MOST_TERMS = 512
 
 
 class Weights(dict[str, Tensor]):
@@ -48,36 +49,47 @@ def synthesize(
         dtype: For floating-point leaves, in place of their live dtypes.
 
     The result's `residual` estimates its error, as a share of the distance between the exact average and
-    the raw weights. Above 0.1 there is a warning.
+    the raw weights, from the fit and from rounding to 16 bits. Above 0.1 there is a warning.
     """
     if (sigma_rel is None) == (schedule is None):
         raise TypeError("Pass exactly one of sigma_rel and schedule, for example sigma_rel=0.08.")
     schedule = schedules.PowerFunction(sigma_rel) if schedule is None else schedules._checked(schedule)
     dtype = arguments.float_dtype("dtype", dtype)
-    folder = Path(folder)
-    saved = _snapshots.history(folder, history)
+    folder = files.local_path(folder)
+    saved = _history.history(folder, history)
     step = saved[-1].step if step is None else arguments.integer("step", step, 1)
     if step > saved[-1].step:
         raise ValueError(f"step is {step}, but the last snapshot is of step {saved[-1].step}. Ask for no more.")
     # Later snapshots add next to nothing, and would bring in the NaNs of a run that went on to diverge.
     saved = saved[: 1 + next(index for index, snapshot in enumerate(saved) if snapshot.step >= step)]
-    terms = [(snapshot, index) for snapshot in saved for index in range(len(snapshot.gammas))]
-    fit = _profiles.fit([(snapshot.step, snapshot.gammas[index]) for snapshot, index in terms], schedule, step)
+    nearest = ([snapshot for snapshot in saved if snapshot.step <= step] or saved)[-1]
+    wanted, limit = _profiles.cumulative(schedule, step), max(_MOST_TERMS // len(nearest.gammas), 32)
+    saved = [saved[index] for index in _profiles.spread_out([snapshot.step for snapshot in saved], wanted, limit)]
+    _check_format_1(folder, saved)
+    terms = [_mixing.Term(snapshot, profile) for snapshot in saved for profile in range(len(snapshot.gammas))]
+    fit = _profiles.fit([(snapshot.step, snapshot.gammas[profile]) for snapshot, profile in terms], schedule, wanted)
     if not fit.residual <= POOR_FIT:
         errors.warn(
             f"the snapshots cannot represent {schedule!r} at step {step}: the residual is {fit.residual:.0%}. "
             f"Ask for a width nearer the tracked ones, at a snapshot's step, or snapshot more often."
         )
 
-    nearest = ([snapshot for snapshot in saved if snapshot.step <= step] or saved)[-1].name
-    leaves, shared = _snapshots.read_metadata(folder, nearest, ("leaves", "shared"))
+    leaves, shared = _snapshots.metadata(nearest.path, "leaves", "shared")
     averaged = [leaf["paths"][0] for leaf in leaves if leaf["rule"] == "average"]
-    values = _mix(folder, averaged, [(s.name, i, float(c)) for (s, i), c in zip(terms, fit.coefficients)])
-    for name, is_shared in ((nearest, False), (shared, True)):
+    mix = _mixing.Mix(averaged, terms, fit.coefficients.tolist())
+    rounding = fit.pair_distance and fit.pair_distance * mix.rounding(*(terms[index] for index in fit.pair))
+    residual = math.hypot(fit.residual, rounding)
+    if fit.residual <= POOR_FIT < residual:
+        errors.warn(
+            f"the snapshots are rounded to 16 bits, which hides too much of how the weights moved for {schedule!r}: "
+            f"the residual is {residual:.0%}. Ask for a wider average, or track with a wider snapshot_dtype."
+        )
+    values = mix.means
+    for file, is_shared in ((nearest.path, False), (_snapshots.file(folder, shared), True)):
         paths = [x["paths"][0] for x in leaves if x["rule"] != "average" and (x["rule"] == "share") == is_shared]
-        values |= {p: t.clone() for p, t in zip(paths, _snapshots.tensors(folder, name, [f"0/{p}" for p in paths]))}
+        values |= {p: t.clone() for p, t in zip(paths, _snapshots.tensors(file, [f"0/{p}" for p in paths]))}
     result = Weights()
-    result.step, result.residual = step, fit.residual
+    result.step, result.residual = step, residual
     for leaf in leaves:
         live, value = getattr(torch, leaf["dtype"]), values.pop(leaf["paths"][0])
         for index, path in enumerate(leaf["paths"]):
@@ -85,20 +97,27 @@ def synthesize(
     return result
 
 
-def _mix(folder: Path, paths: list[str], terms: list[tuple[str, int, float]]) -> dict[str, Tensor]:
-    """The weighted sum as a running mean, which leaves a constant value exact, an infinite one too."""
-    means: dict[str, Tensor] = {}
-    total = 0.0
-    # Largest first, so the partial sums of the coefficients stay away from zero.
-    for name, index, coefficient in sorted(terms, key=lambda term: -term[2]):
-        total += coefficient
-        for path, tensor in zip(paths, _snapshots.tensors(folder, name, [f"{index}/{path}" for path in paths])):
-            if path not in means:
-                means[path] = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-                continue
-            for mean, part in memory.pieces([means[path], tensor], 2**17):
-                mean.add_(torch.where(part == mean, 0, part - mean), alpha=coefficient / total)
-    return means
+def _check_format_1(folder: Path, saved: list[_history.Snapshot]) -> None:
+    """Those files have no checksums, and the digests in their names cannot be repeated for every run."""
+    matches, shared_files = {}, {}
+    for snapshot in (snapshot for snapshot in saved if snapshot.format_version == 1):
+        leaves, shared, earlier = _snapshots.metadata(snapshot.path, "leaves", "shared", "history")
+        leaves.sort(key=lambda leaf: leaf["paths"])
+        copies = {"average": len(snapshot.gammas), "share": 0}
+        keys = [f"{index}/{x['paths'][0]}" for x in leaves for index in range(copies.get(x["rule"], 1))]
+        context = _snapshots.context(earlier, snapshot.gammas, shared)
+        matches[snapshot.path] = _snapshots.matches_its_name(snapshot.path, keys, context)
+        if shared:
+            shared_files = {_snapshots.file(folder, shared): [x["paths"][0] for x in leaves if x["rule"] == "share"]}
+    for path, paths in shared_files.items():
+        if not _snapshots.matches_its_name(path, [f"0/{p}" for p in paths], ""):
+            raise ValueError(f"{path} is damaged: it does not match the hash in its name. Restore it.")
+    if any(matches.values()) and (others := [str(path) for path, match in matches.items() if not match]):
+        errors.warn(
+            f"{errors.names(others)}: the values do not match the hash in the name, as those of the run's other "
+            f"snapshots do. Unless snapshot_dtype or the number of ranks changed, this is damage, and the result is "
+            f"wrong. Restore the file, or move it away."
+        )
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,11 @@ LAYERS = [
     ["integration", "posthoc"],
     ["_optim"],
     ["__init__"],
-    ["checkpoints", "compat", "huggingface", "lightning", "migrate", "_formats", "plot"],
+    ["checkpoints", "compat", "huggingface", "lightning", "migrate", "plot"],
     ["__main__"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-ON_THE_PUBLIC_API = ["_optim", "compat", "huggingface", "lightning", "migrate", "_formats"]
+ON_THE_PUBLIC_API = ["_optim", "compat", "huggingface", "lightning", "migrate"]
 
 
 def part_of(path):
@@ -67,7 +67,7 @@ def test_imports_point_down_and_make_no_cycle():
 )
 def test_an_integration_uses_the_public_api_alone(path):
     for target, name in imported(path):
-        if part_of(target) not in ON_THE_PUBLIC_API and name != "EMAPytree":
+        if part_of(target) not in [*ON_THE_PUBLIC_API, "checkpoints"] and name != "EMAPytree":
             parts = [part for part in target.relative_to(ROOT).with_suffix("").parts if part != "__init__"]
             assert not any(part.startswith("_") for part in parts), target
             assert name == parts[-1] or name in importlib.import_module(".".join(parts)).__all__

@@ -1,0 +1,87 @@
+"""Time and peak memory of `checkpoints.average`, against loading everything and summing by hand. Needs Linux."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from emapytree import checkpoints
+
+from timing import duration, header, interleaved, row
+
+# Sources, MiB in each, their dtype and their format.
+CASES = [
+    (4, 32, torch.float32, "safetensors"),
+    (40, 32, torch.float32, "safetensors"),
+    (4, 320, torch.float32, "safetensors"),
+    (4, 320, torch.bfloat16, "safetensors"),
+    (4, 320, torch.float32, "pt"),
+]
+
+
+def _ours(paths, out):
+    checkpoints.average(paths, out=out, overwrite=True, progress=False)
+
+
+def _by_hand(paths, out):
+    states = [torch.load(path) if path.endswith(".pt") else load_file(path) for path in paths]
+    mean = {}
+    for key, first in states[0].items():
+        total = first.to(torch.float32, copy=True)
+        for state in states[1:]:
+            total += state[key]
+        mean[key] = total.div_(len(states)).to(first.dtype)
+    save_file(mean, out)
+    with open(out, "rb+") as file:
+        os.fsync(file.fileno())  # As ours does, or only one of the two would wait for the disk.
+
+
+def _sources(folder, count, size, dtype, suffix):
+    """A model of 4 MiB matrices, with a small vector beside each."""
+    state = {}
+    for index in range(size // 4):
+        state[f"{index}.weight"] = torch.randn(1024, 4096 // dtype.itemsize).to(dtype)
+        state[f"{index}.bias"] = torch.randn(1024).to(dtype)
+    paths = [f"{folder}/{index}.{suffix}" for index in range(count)]
+    for path in paths:
+        (torch.save if suffix == "pt" else save_file)(state, path)
+    os.sync()
+    return paths
+
+
+def _peak(function, paths, out):
+    """In a fresh process, whose memory has no freed blocks to reuse."""
+    command = [sys.executable, __file__, json.dumps([function.__name__, paths, out])]
+    return f"{float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout):.0f} MiB"
+
+
+def averaging():
+    columns = ("Sources", "Each", "Format", "emapytree", "By hand", "Peak, emapytree", "Peak, by hand")
+    header("Averaging checkpoints into a file", *columns)
+    for count, size, dtype, suffix in CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            paths, out = _sources(folder, count, size, dtype, suffix), f"{folder}/mean.safetensors"
+            calls = {call: lambda call=call, paths=paths, out=out: call(paths, out) for call in (_ours, _by_hand)}
+            times = map(duration, interleaved(calls, rounds=3).values())
+            each = f"{size} MiB, {str(dtype).removeprefix('torch.')}"
+            row(count, each, f".{suffix}", *times, *(_peak(call, paths, out) for call in calls))
+
+
+def _measure(name, paths, out):
+    def read(field):
+        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+    _ours([{"w": torch.ones(2)}] * 2, out)  # Imports are not what is measured.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = read("VmRSS")
+    globals()[name](paths, out)
+    return read("VmHWM") - before
+
+
+if __name__ == "__main__":
+    print(_measure(*json.loads(sys.argv[1]))) if sys.argv[1:] else averaging()

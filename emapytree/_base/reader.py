@@ -1,0 +1,163 @@
+"""The one reader of saved tensors: torch.save, safetensors, shard indexes and distributed checkpoints."""
+
+import functools
+import json
+import os
+import struct
+import sys
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import dcp, files, folders, memory, unpickling
+
+
+class _Origin(NamedTuple):
+    """Where the bytes of a mapped storage are."""
+
+    path: Path
+    version: tuple[int, int]
+    offset: int
+    storage: torch.UntypedStorage  # Held, so that its address is not given to another.
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+class Reader:
+    """Opens checkpoints without reading their weights, and remembers where those are.
+
+    `load` gives mapped tensors, or meta tensors where a format cannot be mapped. `read` gives the values of either.
+    It bypasses the mapping, whose pages would count as the process's memory for as long as it is open.
+    """
+
+    def __init__(self, trusted: bool = False) -> None:
+        self._trusted = trusted
+        self._origins: dict[int, _Origin] = {}
+        self._deferred: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
+
+    def load(self, path: Path) -> Any:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist. Check the path.")
+        if path.is_dir():
+            inner = folders.weights(path)
+            return self._distributed(path) if inner == path else self.load(inner)
+        return self._sharded(path) if path.name.endswith(folders.INDEX) else self._file(path)
+
+    def is_deferred(self, tensor: Tensor) -> bool:
+        """Whether this is a meta tensor of ours, which can only be read whole."""
+        return id(tensor) in self._deferred
+
+    def read(self, tensor: Tensor, scratch: Tensor | None = None) -> Tensor:
+        """The values of a loaded tensor or of a view of one, on the CPU. Any other tensor is returned as it is.
+
+        They are put in `scratch`, a flat tensor of the same dtype, if they have to be read and it has the room.
+        """
+        if self.is_deferred(tensor):
+            return self._deferred[id(tensor)][1]()
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+        origin = self._origins.get(tensor.untyped_storage().data_ptr()) if is_plain and tensor.numel() else None
+        if origin is None or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+            return tensor
+        count = memory.extent(tensor)
+        if scratch is None or len(scratch) < count:
+            scratch = torch.empty(count, dtype=tensor.dtype, device="cpu")
+        with origin.path.open("rb") as file:
+            file.seek(origin.offset + int(tensor.storage_offset()) * tensor.element_size())
+            size = file.readinto(files.raw_bytes(scratch[:count]))
+            if size != count * tensor.element_size() or _version(os.fstat(file.fileno())) != origin.version:
+                raise OSError(f"{origin.path} changed while it was being read. Try again once it is complete.")
+        return scratch.as_strided(tensor.shape, tensor.stride())
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """Like `read`, but always in contiguous memory of its own."""
+        values = self.read(tensor)
+        return values.detach().to("cpu", copy=values is tensor).contiguous()
+
+    def _file(self, path: Path) -> Any:
+        with path.open("rb") as file:
+            head, version = file.read(64), _version(os.fstat(file.fileno()))
+        if head[8:9] == b"{":
+            return self._safetensors(path, version)
+        if head.startswith(b"PK"):
+            return self._archive(path, version)
+        if head.startswith(b"\x80"):  # What torch wrote before 1.6, which cannot be mapped.
+            return unpickling.load(path, path, self._trusted, map_location="cpu")
+        if head.startswith(b"version https://git-lfs"):
+            raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run git lfs pull.")
+        if head.startswith(b"\x1f\x8b"):
+            raise ValueError(f"{path} is compressed with gzip. Unpack it.")
+        cause = f"it starts with {head[:16]!r}" if head else "it is empty"
+        raise ValueError(f"{path} is not a file of torch.save or safetensors: {cause}. Check the path, or restore it.")
+
+    def _safetensors(self, path: Path, version: tuple[int, int]) -> dict[str, Tensor]:
+        tensors = files.read(path)
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+        for key, tensor in tensors.items() if sys.byteorder == "little" else ():
+            start = 8 + size + header[key]["data_offsets"][0] - tensor.storage_offset() * tensor.element_size()
+            if tensor.numel():
+                storage = tensor.untyped_storage()
+                self._origins[storage.data_ptr()] = _Origin(path, version, start, storage)
+        return tensors
+
+    def _archive(self, path: Path, version: tuple[int, int]) -> Any:
+        first = _first_tensor_offset(path)
+        if first is None:
+            return unpickling.load(path, path, self._trusted, map_location="cpu")
+        storages: list[torch.UntypedStorage] = []
+
+        def note(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+            if storage.nbytes():
+                storages.append(storage)
+            return storage
+
+        state = unpickling.load(str(path), path, self._trusted, map_location=note, mmap=True)
+        # The file is mapped in one piece, so storages lie as far apart in memory as they do in it.
+        start = min((storage.data_ptr() for storage in storages), default=0) - first
+        self._origins |= {s.data_ptr(): _Origin(path, version, s.data_ptr() - start, s) for s in storages}
+        return state
+
+    def _sharded(self, index: Path) -> dict[str, Tensor]:
+        state = {}
+        for shard, keys in folders.shards(index).items():
+            held = self._file(shard)
+            for key in keys:
+                if not isinstance(held, Mapping) or key not in held:
+                    raise ValueError(f"{shard} lacks {key!r}, though {index.name} lists it there. Restore the folder.")
+                state[key] = held[key]
+        return state
+
+    def _distributed(self, path: Path) -> dict[Any, Any]:
+        folder = dcp.Folder(path, self._trusted)
+        state: dict[Any, Any] = {}
+        for key in folder.entries:
+            *parents, last = folder.nesting(key)
+            value = folder.outline(key)
+            functools.reduce(lambda node, parent: node.setdefault(parent, {}), parents, state)[last] = value
+            if isinstance(value, Tensor) and value.is_meta:
+                self._deferred[id(value)] = value, functools.partial(folder.tensor, key)
+        return state
+
+
+def _first_tensor_offset(path: Path) -> int | None:
+    """Where the first storage of a torch.save archive starts. None if its bytes cannot be used as they lie."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            records = archive.infolist()
+            orders = {archive.read(record).decode() for record in records if record.filename.endswith("/byteorder")}
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}). Restore it.") from error
+    data = [record for record in records if record.filename.split("/")[1:-1] == ["data"] and record.file_size]
+    if not data or (orders or {"little"}) != {sys.byteorder} or any(record.compress_type for record in data):
+        return None
+    header = min(record.header_offset for record in data)
+    with path.open("rb") as file:
+        file.seek(header + 26)  # A record's header ends in the lengths of the two fields that precede its bytes.
+        return header + 30 + int(sum(struct.unpack("<HH", file.read(4))))

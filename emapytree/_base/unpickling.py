@@ -1,0 +1,60 @@
+"""`torch.load` that runs none of a file's code, unless the caller trusts the file."""
+
+import argparse
+import datetime
+import pathlib
+import pickle
+import re
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def _harmless() -> list[Any]:
+    """What training scripts save beside their weights, and whose construction has no effect on anything else."""
+    rebuilders: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
+    allowed: list[Any] = [argparse.Namespace, types.SimpleNamespace, range, slice, set, frozenset]
+    allowed += [datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone]
+    allowed += [pathlib.PurePosixPath, pathlib.PureWindowsPath, type(pathlib.Path()), torch.torch_version.TorchVersion]
+    allowed += [np.ndarray, np.dtype, *rebuilders, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDSU"}]
+    if torch.__version__ >= "2.6":  # Which can allow a name that another NumPy, Python or system wrote.
+        allowed += [(f, f"numpy.{core}.multiarray.{f.__name__}") for f in rebuilders for core in ("core", "_core")]
+        for module in ("pathlib", "pathlib._local"):
+            allowed += [(pathlib.PurePosixPath, f"{module}.PosixPath")]
+            allowed += [(pathlib.PureWindowsPath, f"{module}.WindowsPath")]
+        # torch fills only plain lists and dicts, which serve as well here. The builtins are default factories.
+        allowed += [(_as_list, "collections.deque"), (_as_dict, "collections.defaultdict"), list, dict, int, float]
+    return allowed
+
+
+def _as_list(items: Any = (), limit: int | None = None) -> list[Any]:
+    return list(items)
+
+
+def _as_dict(factory: Any = None) -> dict[Any, Any]:
+    return {}
+
+
+def load(file: Any, path: pathlib.Path, trusted: bool, **options: Any) -> Any:
+    """What `file` holds. Errors name `path`."""
+    already = torch.serialization.get_safe_globals()  # Leaving the block would take these away from the user.
+    try:
+        with torch.serialization.safe_globals([item for item in _harmless() if item not in already]):
+            return torch.load(file, weights_only=not trusted, **options)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"{path} needs code that cannot be imported ({error}). Install what wrote it.") from error
+    except Exception as error:  # A damaged pickle can raise anything.
+        if isinstance(error, pickle.UnpicklingError) and not trusted:
+            named = re.search(r"GLOBAL (\S+)|but got <class '([^']+)'", str(error))
+            raise refusal(path, (named[1] or named[2]) if named else "more than tensors") from error
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise ValueError(f"{path} is damaged, or not what torch.save writes ({cause}). Restore it.") from error
+
+
+def refusal(path: pathlib.Path, content: str) -> ValueError:
+    return ValueError(
+        f"{path} holds {content}, and unpickling that can run any code. If you trust the file, pass trusted=True "
+        f"(--trusted)."
+    )

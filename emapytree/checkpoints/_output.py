@@ -1,0 +1,205 @@
+"""Results that are computed piece by piece: gathered in memory, or streamed to a file or a model's folder."""
+
+import functools
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from .._base import arguments, files, folders
+from .._base.errors import names, warn
+from .._base.reader import Reader
+
+PIECE = 2**18  # Elements. A few such buffers stay in the cache.
+_OTHER_WEIGHTS = (".distcp", ".pkl", ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite")
+_NOT_CARRIED = (*folders.SUFFIXES, folders.INDEX, *_OTHER_WEIGHTS, "trainer_state.json")
+
+
+@dataclass
+class Item:
+    """A tensor of the result. `pieces()` gives its elements in order, each piece valid until the next."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    pieces: Callable[[], Iterable[Tensor]]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+def check_readable(key: str, tensor: Tensor, reader: Reader) -> None:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
+    if not is_plain or (tensor.is_meta and not reader.is_deferred(tensor)):
+        raise ValueError(f"{key!r} is sparse, quantized, sharded or has no values. Save it as a whole, dense tensor.")
+
+
+def spans(tensors: list[Tensor], reader: Reader) -> list[slice]:
+    """How to cut tensors of one shape into pieces, for `piece`."""
+    count = tensors[0].numel()
+    can_cut = all(tensor.is_contiguous() and not reader.is_deferred(tensor) for tensor in tensors)
+    size = PIECE if can_cut else max(count, 1)
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def piece(tensor: Tensor, span: slice, reader: Reader, scratch: Tensor | None = None) -> Tensor:
+    part = tensor if span.stop - span.start == tensor.numel() else tensor.detach().view(-1)[span]
+    return reader.read(part, scratch).detach().cpu().reshape(-1)
+
+
+def copied(key: str, tensor: Tensor, dtype: torch.dtype, reader: Reader) -> Item:
+    check_readable(key, tensor, reader)
+    return Item(tensor.shape, dtype, lambda: (piece(tensor, span, reader) for span in spans([tensor], reader)))
+
+
+def gathered(items: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(items)
+    for key, item in items.items():
+        if isinstance(item, Item):
+            result[key], start = torch.empty(item.shape, dtype=item.dtype, device="cpu"), 0
+            for part in item.pieces():
+                result[key].view(-1)[start : start + len(part)] = part
+                start += len(part)
+    return result
+
+
+def checked_target(out: str | os.PathLike[str], overwrite: bool, sources: Iterable[Path | None]) -> Path:
+    target = Path(os.path.abspath(files.local_path(out)))
+    for source in filter(None, sources):
+        is_its_weights = source.is_dir() and (folders.usual_weights(source) or source).resolve() == target.resolve()
+        if source.resolve().is_relative_to(target.resolve()) or is_its_weights:
+            raise ValueError(f"Writing {target} would replace the source {source}. Choose another place.")
+    _check_free(target, arguments.flag("overwrite", overwrite))
+    return target
+
+
+def _check_free(target: Path, overwrite: bool) -> None:
+    is_file = target.suffix in folders.SUFFIXES
+    if not os.path.lexists(target) or (not is_file and target.is_dir() and not any(target.iterdir())):
+        return
+    if not overwrite:
+        raise FileExistsError(f"{target} exists. Choose another place, or pass overwrite=True (--overwrite).")
+    if is_file != target.is_file() or not (is_file or _is_only_a_model(target)):
+        kind = "a file" if is_file else "a folder with one model and no training state"
+        raise FileExistsError(f"{target} is not {kind}, so it is not replaced. Choose another place.")
+
+
+def _is_only_a_model(folder: Path) -> bool:
+    weights = folders.usual_weights(folder) if folder.is_dir() else None
+    if weights is None:
+        return False
+    own = {weights, *(folders.shards(weights) if weights.name.endswith(folders.INDEX) else ())}
+    return all(path in own or _is_side_file(path) for path in folder.iterdir())
+
+
+def _is_side_file(path: Path) -> bool:
+    """A config, a tokenizer or the like. No weights, and no state of the training run."""
+    if path.is_dir():
+        return all(x.is_dir() or x.suffix in (".json", ".jinja", ".txt") for x in path.rglob("*"))
+    return not path.name.startswith(".") and not path.name.endswith(_NOT_CARRIED)
+
+
+def write(target: Path, items: Mapping[str, Any], like: Path | None, overwrite: bool) -> None:
+    """`target` appears when it is complete. A folder is laid out as `like` is, and has its side files."""
+    is_pickle = target.suffix in folders.SUFFIXES and target.suffix != ".safetensors"
+    if not is_pickle and (other := [key for key, x in items.items() if not isinstance(x, Item) or not _code(x.dtype)]):
+        raise ValueError(f"safetensors cannot hold {names(other)}. Write a .pt file.")
+    partial, old = files.hidden_sibling(target), files.hidden_sibling(target, "replaced")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if is_pickle:
+            with partial.open("wb") as file:
+                torch.save(gathered(items), file)
+            files.sync(partial)
+        elif target.suffix == ".safetensors":
+            _stream(partial, items)
+        else:
+            _write_folder(partial, items, like)
+        _check_free(target, overwrite)  # Again: the work may have taken long.
+        if target.is_dir():
+            target.rename(old)
+        os.replace(partial, target)
+        _remove(old)
+    except OSError as error:
+        if error.errno is None:  # One of ours.
+            raise
+        raise OSError(f"Could not write {target}: {error}. Nothing was changed.") from error
+    finally:
+        if os.path.lexists(old) and not os.path.lexists(target):
+            old.rename(target)
+        _remove(partial)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
+def _write_folder(folder: Path, items: Mapping[str, Item], like: Path | None) -> None:
+    folder.mkdir()
+    weights = folders.weights(like) if like else None
+    stem = weights.name.partition(".")[0] if weights and weights.is_file() else "model"
+    stem = "model" if stem.startswith("pytorch_model") else stem
+    cuts = list(folders.shards(weights).values()) if weights and weights.name.endswith(folders.INDEX) else []
+    if len(cuts) > 1 and {key for keys in cuts for key in keys} == items.keys():
+        shards = {f"{stem}-{i:05d}-of-{len(cuts):05d}.safetensors": keys for i, keys in enumerate(cuts, 1)}
+        index = {
+            "metadata": {"total_size": sum(item.count * item.dtype.itemsize for item in items.values())},
+            "weight_map": {key: name for name, keys in shards.items() for key in keys},
+        }
+        (folder / f"{stem}.safetensors{folders.INDEX}").write_text(json.dumps(index, indent=2))
+    else:
+        shards = {f"{stem}.safetensors": list(items)}
+    for path in _side_files(like) if like else ():
+        (folder / path.relative_to(like or "")).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / path.relative_to(like or ""))
+    for name, keys in shards.items():
+        _stream(folder / name, {key: items[key] for key in keys})
+
+
+def _side_files(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if _is_side_file(path) and not path.name.startswith("."):
+            yield from (file for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file())
+        elif not path.name.startswith((".", "checkpoint-")) and folders.usual_weights(path) not in (None, path):
+            warn(f"{path} is a model of its own, and is left out. Average it separately, into the same place.")
+
+
+@functools.cache
+def _code(dtype: torch.dtype) -> str | None:
+    """What safetensors calls a dtype, if it has it."""
+    try:
+        sample = save({"x": torch.empty(1, dtype=dtype, device="cpu")})
+    except (KeyError, ValueError, SafetensorError):
+        return None
+    return str(json.loads(sample[8 : 8 + int.from_bytes(sample[:8], "little")])["x"]["dtype"])
+
+
+def _stream(path: Path, items: Mapping[str, Item]) -> None:
+    """A safetensors file, whose own writer needs every tensor in memory at once."""
+    keys = sorted(items, key=lambda key: -items[key].dtype.itemsize)  # Which keeps each one aligned.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key in keys:
+        item = items[key]
+        start, end = end, end + item.count * item.dtype.itemsize
+        header[key] = {"dtype": _code(item.dtype), "shape": list(item.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for key in keys:
+            for part in items[key].pieces():
+                file.write(files.raw_bytes(part.to(items[key].dtype)))
+    files.sync(path)

@@ -1,0 +1,123 @@
+"""Look through a checkpoint for averages, and choose the one that is meant."""
+
+import dataclasses
+from collections.abc import Collection
+
+from torch import Tensor
+
+from .._base.errors import names
+from . import _entries, _layouts
+from ._entries import State, join, under
+from ._layouts import Candidate
+
+
+def choose(state: State, key: str | None, paths: Collection[str], accept_plain: bool) -> Candidate:
+    """`paths` are the model's own, which mark nothing. With `accept_plain`, a bare `state_dict` is the average."""
+    found = _search(state, False, paths)
+    if key is not None:
+        found = _chosen(state, key, found, paths)
+    elif not found:
+        found = _unmarked(state, accept_plain)
+    if len(found) > 1:
+        listed = ", ".join(f"{candidate.entry!r} ({candidate.layout})" for candidate in found)
+        raise ValueError(f"It has several averages: {listed}. Choose one with key= (--key).")
+    if found[0].problem:
+        raise ValueError(found[0].problem)
+    return found[0]
+
+
+def _chosen(state: State, key: str, found: list[Candidate], paths: Collection[str]) -> list[Candidate]:
+    chosen = [candidate for candidate in found if candidate.entry == key]
+    chosen = chosen or [c for c in found if c.entry.endswith((f":{key}", f"-{key}", f".{key}"))]
+    chosen = chosen or _layouts.own_lightning(state, only=key)
+    if not chosen and (entries := _entries.descend(state, key)):
+        chosen = [_placed(candidate, key, entries[1]) for candidate in _search(entries[0], True, paths)]
+    if not chosen:
+        choices = [candidate.entry for candidate in found] or list(_entries.groups(state))
+        raise ValueError(f"It has no weights under key={key!r}. Choose from {names(choices) or 'another file'}.")
+    return chosen
+
+
+def _unmarked(state: State, accept_plain: bool) -> list[Candidate]:
+    groups = _entries.groups(state)
+    if not groups:
+        raise ValueError("It holds no weights. Pass the state that has the average.")
+    if list(groups) != [""]:
+        raise ValueError(
+            f"It holds no average in a known layout. If one of {names(groups)} is the average, choose it with "
+            f"key= (--key)."
+        )
+    if not accept_plain:
+        raise ValueError(
+            "It holds no average, only one set of weights with nothing to mark it as one. If they are the average, "
+            "as with save_average=True, load them as they are."
+        )
+    return [Candidate("a model's state_dict", groups[""])]
+
+
+def _search(state: State, marked: bool, paths: Collection[str]) -> list[Candidate]:
+    """`marked` says that a key on the way here named an average."""
+    is_the_model = bool(paths) and all(path in paths for path in _entries.unwrapped(state))
+    found = _layouts.recognise(state, [_layouts.own_lightning])
+    if found:
+        state = {key: value for key, value in state.items() if key != "callbacks"}
+    if not is_the_model:
+        if whole := _layouts.recognise(state, _layouts.WHOLE):
+            return found + whole
+        found += _submodules(state, paths)
+    weights = _entries.groups(state).get("") if marked else None
+    for key, child in _entries.children(state):
+        is_average = _entries.names_an_average(key) or (marked and not weights and not _entries.names_raw_weights(key))
+        if isinstance(state[key], list | tuple) and all(isinstance(item, Tensor) for item in state[key]):
+            is_average &= any(item.numel() > 1 for item in state[key])  # Or it is a log, as of a smoothed loss.
+            inner = [Candidate("a list of tensors", list(state[key]))] if is_average else []
+        else:
+            inner = _search(child, is_average, paths)
+        found += [_placed(candidate, key, state) for candidate in inner]
+    if weights and not found:
+        step = _entries.step_in({key: value for key, value in state.items() if key not in weights})
+        found = [Candidate("a state_dict named as an average", weights, step)]
+    return found
+
+
+def _placed(candidate: Candidate, key: str, parent: State) -> Candidate:
+    """A candidate that was found under a key, with what its surroundings add."""
+    has_step = candidate.step is not None or not candidate.has_integers or candidate.layout == "Composer"
+    return dataclasses.replace(
+        candidate,
+        entry=join(key, candidate.entry),
+        raw=candidate.raw or _entries.model_beside({k: v for k, v in parent.items() if k != key}),
+        step=candidate.step if has_step else _entries.step_in(parent),
+    )
+
+
+def _submodules(state: State, paths: Collection[str]) -> list[Candidate]:
+    """Averages that were attributes of the model, and so are in its `state_dict` under a prefix."""
+    keys = [key for key in state if "." in key and key not in paths]
+    found: dict[str, list[Candidate]] = {}
+    for prefix, _, last in (key.rpartition(".") for key in keys):
+        if last in _layouts.MARKERS and prefix not in found:
+            found[prefix] = _layouts.recognise(under(f"{prefix}.", state), _layouts.WHOLE)
+    taken = tuple(f"{prefix}." for prefix, candidates in found.items() if candidates)
+    rest = {key: value for key, value in _entries.weights_in(state).items() if not key.startswith(taken)}
+    for prefix in dict.fromkeys(key.partition(".")[0] for key in keys if key in rest):
+        if _entries.names_an_average(prefix) and _has_twin(prefix, rest):
+            found[prefix] = [Candidate("a submodule named as an average", under(f"{prefix}.", rest))]
+    taken = tuple(f"{prefix}." for prefix, candidates in found.items() if candidates)
+    raw = {key: value for key, value in rest.items() if not key.startswith(taken)}
+    return [
+        dataclasses.replace(candidate, entry=join(prefix, candidate.entry), raw=candidate.raw or raw)
+        for prefix, candidates in found.items()
+        for candidate in candidates
+    ]
+
+
+def _has_twin(prefix: str, state: State) -> bool:
+    """Whether the raw weights are there too. A layer may be called "ema" without being a copy of anything."""
+    inner = _entries.unwrapped(under(f"{prefix}.", state))
+    others = _entries.by_path({key: value for key, value in state.items() if not key.startswith(f"{prefix}.")})
+    first = next(iter(inner))
+    return any(
+        all(getattr(others.get(start + k), "shape", 0) == getattr(value, "shape", 0) for k, value in inner.items())
+        for start in (key.removesuffix(first) for key in others if f".{key}".endswith(f".{first}"))
+    )

@@ -1,0 +1,290 @@
+"""`checkpoints.average`, against float64."""
+
+import itertools
+import math
+import sys
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from test_huggingface import gpt
+from torch import nn
+from transformers import GPT2LMHeadModel
+
+from emapytree import EMAPytree, schedules
+from emapytree.checkpoints import _output, average
+
+from helpers import close, copied, net, python, same, shift
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
+
+
+def states(count=3, model=None):
+    model = net() if model is None else model
+    return [copied(model) for _ in range(count) if shift(model) is None]
+
+
+def exact(sources, weights=None):
+    weights = [1] * len(sources) if weights is None else weights
+    return {
+        key: sum(w * s[key].double() for w, s in zip(weights, sources)) / sum(weights) if x.is_floating_point() else x
+        for key, x in sources[-1].items()
+    }
+
+
+def training(state):
+    adam = {"state": {0: {"exp_avg": torch.rand(4, 3), "step": torch.tensor(3.0)}}, "param_groups": [{"lr": 0.1}]}
+    return {"model": state, "ema": copied(net()), "optimizer": adam, "loss": torch.rand(5), "epoch": 3}
+
+
+WRITERS = {
+    "plain": torch.save,
+    "legacy": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "training": lambda state, path: torch.save(training(state), path),
+    "wrapped": lambda state, path: torch.save({"state_dict": {f"module._orig_mod.{k}": state[k] for k in state}}, path),
+    "distributed": lambda state, path: dcp.save(training(state), checkpoint_id=path),
+    "safetensors": save_file,
+}
+
+
+def written(folder, sources, *forms):
+    paths = [folder / f"step-{index}" for index in range(len(sources))]
+    for source, path, form in zip(sources, paths, itertools.cycle(forms or ["plain"])):
+        WRITERS[form](source, path)
+    return paths
+
+
+@pytest.mark.parametrize("out", [None, "mean.safetensors", "mean.pt", "new/mean"])
+@pytest.mark.parametrize("weights", [None, [1, 0, 2, 0.5, 3, 1], [-2, 1, 1, 1, 1, 4]])
+def test_sources_of_every_form_mix(tmp_path, weights, out, monkeypatch):
+    monkeypatch.setattr(_output, "PIECE", 5)
+    sources = states(len(WRITERS))
+    found = average(written(tmp_path, sources, *WRITERS), weights, out=out and tmp_path / out)
+    if out:
+        assert found == tmp_path / out
+        found = (
+            torch.load(found)
+            if out == "mean.pt"
+            else load_file(found / "model.safetensors" if found.is_dir() else found)
+        )
+    close(found, exact(sources, weights), 1e-6)
+    assert {key: x.dtype for key, x in found.items()} == {key: x.dtype for key, x in sources[0].items()}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_rounded_once(dtype):
+    sources = [{"w": torch.randn(10000).to(dtype)} for _ in range(40)]
+    wanted = exact(sources)["w"]
+    assert (average(sources)["w"] - wanted).norm() < 1.001 * (wanted.to(dtype) - wanted).norm()
+
+
+def test_a_difference_of_running_means_keeps_its_digits():
+    sources = [{"w": 1 + 1e-4 * torch.randn(1000)} for _ in range(2)]
+    same(average(sources, [-9999, 10000]), {"w": exact(sources, [-9999, 10000])["w"].float()})
+
+
+@pytest.mark.parametrize("weights", [None, [0.1, -0.7, 3]])
+@pytest.mark.parametrize("form", ["plain", "distributed"])
+def test_what_is_equal_everywhere_is_carried_exactly(tmp_path, weights, form):
+    state = {
+        "float": torch.randn(1000),
+        "double": torch.randn(9, dtype=torch.float64),
+        "mask": torch.tensor([-math.inf, math.inf, 0.1, math.nan, 3e38, 3e38]),
+        "complex": torch.randn(3, dtype=torch.complex64),
+        "large": torch.tensor([2**62 + 1, -3]),
+        "flags": torch.tensor([True, False]),
+        "empty": torch.ones(0, 3),
+        "scalar": torch.tensor(0.1),
+        "channels last": torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
+        "a slice": torch.randn(9, 9)[2:7:2, 1:],
+        "expanded": torch.randn(3).expand(4, 3),
+    }
+    same(average(written(tmp_path, [state] * 3, form), weights), state)
+    same(load_file(average([state] * 3, weights, out=tmp_path / "mean.safetensors")), state)
+
+
+def test_infinities_and_sources_with_no_weight():
+    sources = [{"w": torch.tensor(x)} for x in ([-math.inf, 1.0, 3e38], [2.0, 2.0, -3e38], [math.nan] * 3)]
+    same(average(sources, [1, 1, 0]), {"w": torch.tensor([-math.inf, 1.5, 0.0])})
+
+
+def test_integers_that_differ_are_the_last_and_warn_unless_they_count():
+    with pytest.warns(UserWarning, match="'codes' hold integers that differ"):
+        found = average([{"codes": torch.tensor([i, 1]), "count": torch.tensor(i)} for i in (1, 4)])
+    same(found, {"codes": torch.tensor([4, 1]), "count": torch.tensor(4)})
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [0.7, schedules.Uniform(), schedules.PowerFunction(0.1), schedules.Debiased(0.9), lambda t: 1 - 1 / (t + 3)],
+)
+def test_a_schedule_gives_what_its_average_would_have_been(schedule):
+    sources, model = states(8), net()
+    ema = EMAPytree(model, schedule=schedule)
+    for source in sources:
+        model.load_state_dict(source)
+        ema.update()
+    close(average(sources, schedule), ema.weights())
+
+
+def test_a_generator_may_reuse_one_model_and_no_source_is_changed():
+    sources, model = states(), net()
+    before = list(map(copied, sources))
+    close(average(model.state_dict() for source in sources if model.load_state_dict(source)), exact(sources))
+    shift(average(sources[:1])), shift(average(sources))
+    torch.testing.assert_close(sources, before, rtol=0, atol=0)
+
+
+def test_a_key_chooses_among_several_models(tmp_path):
+    first, second = states(2), states(2)
+    paths = written(tmp_path, [{"generator": a, "critic": b} for a, b in zip(first, second)])
+    with pytest.raises(ValueError, match=r"step-0 has several.*'generator', 'critic'.*key="):
+        average(paths)
+    close(average(paths, key="critic"), exact(second))
+
+
+@pytest.mark.parametrize(
+    ("change", "match"),
+    [
+        (lambda s: s.pop("3.bias"), r"step-1 does not match.*lacks '3\.bias'"),
+        (lambda s: s.update(more=torch.ones(2)), "step-1 does not match.*unexpected 'more'"),
+        (lambda s: s.update({"3.bias": torch.ones(1)}), r"'3\.bias' has shape \(1,\) in .*step-1"),
+        (lambda s: s.update({"3.bias": torch.ones(2).long()}), r"'3\.bias' has dtype torch\.int64 in .*step-1"),
+        (lambda s: s.update({"3.bias": torch.ones(2).to_sparse()}), r"step-1: '3\.bias' is sparse"),
+        (lambda s: s.update({"3.bias": torch.ones(2).to(torch.float8_e4m3fn)}), r"'3\.bias' in .*step-1 is quantized"),
+        (lambda s: s.clear(), "step-1 holds no weights"),
+    ],
+)
+def test_a_mismatch_names_the_file_and_the_key_before_anything_is_written(tmp_path, change, match):
+    sources = states()
+    change(sources[1])
+    paths = written(tmp_path, sources)
+    with pytest.raises(ValueError, match=match):
+        average(paths, out=tmp_path / "new" / "mean")
+    assert sorted(tmp_path.iterdir()) == paths
+
+
+@pytest.mark.parametrize(
+    ("sources", "weights", "match"),
+    [
+        ("run/*.pt", None, "must be a list"),
+        ({"w": torch.ones(2)}, None, "must be a list"),
+        ([], None, "is empty"),
+        ([nn.Linear(1, 1)], None, "Pass its state"),
+        (["s3://bucket/a.pt"], None, "is a URL"),
+        (None, [1, 2, 3], "3 weights for 2 sources"),
+        (None, [1, -1], "not sum to 0"),
+        (None, [1, math.nan], "finite"),
+        (None, 2, "between 0 and 1"),
+        (None, "uniform", "list of numbers"),
+    ],
+)
+def test_bad_arguments(sources, weights, match):
+    with pytest.raises((TypeError, ValueError), match=match):
+        average(states(2) if sources is None else sources, weights)
+
+
+@pytest.mark.parametrize("name", ["mean.safetensors", "mean.pt", "mean"])
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_out_is_replaced_only_when_asked_and_complete(tmp_path, monkeypatch, name, failure):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    def fail(path):
+        raise failure
+
+    paths, out = written(tmp_path, states()), tmp_path / name
+    average(paths, out=out)
+    before = contents()
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        average(paths[:2], out=out)
+    with monkeypatch.context() as patch, pytest.raises(type(failure)):
+        patch.setattr("emapytree._base.files.sync", fail)
+        average(paths[:2], out=out, overwrite=True)
+    assert contents() == before
+    average(paths[:2], out=out, overwrite=True)
+    assert contents().keys() == before.keys() and contents() != before
+
+
+def test_out_never_replaces_a_source_or_a_folder_of_other_things(tmp_path):
+    paths = written(tmp_path, states())
+    (tmp_path / "thesis").mkdir()
+    (tmp_path / "thesis" / "draft.txt").write_text("years of work")
+    for out, match in ((paths[0], "replace the source"), (tmp_path, "replace the source"), ("thesis", "not replaced")):
+        with pytest.raises((ValueError, FileExistsError), match=match):
+            average(paths, out=tmp_path / out, overwrite=True)
+
+
+def test_model_folders_that_are_cut_differently_make_one_that_loads(tmp_path):
+    model, sources = gpt(), []
+    for index, size in enumerate(["1GB", "1KB", "2KB"]):
+        shift(model)
+        sources.append(copied(model))
+        model.save_pretrained(tmp_path / str(index), max_shard_size=size)
+        for name in ("tokenizer.json", "spiece.model", "optimizer.pt", "trainer_state.json", "ema.safetensors"):
+            (tmp_path / str(index) / name).write_text(str(index))
+    out = average([tmp_path / str(index) for index in range(3)], out=tmp_path / "mean")
+    close(GPT2LMHeadModel.from_pretrained(out), exact(sources), 1e-6)
+    left_out = {path.name for path in (tmp_path / "2").iterdir()} - {path.name for path in out.iterdir()}
+    assert left_out == {"optimizer.pt", "trainer_state.json", "ema.safetensors"}
+    assert (out / "tokenizer.json").read_text() == "2"
+    out = average([tmp_path / "0" / "model.safetensors"], out=tmp_path / "from a file")
+    same(GPT2LMHeadModel.from_pretrained(out), sources[0])
+
+
+def test_adapter_folders(tmp_path):
+    model, sources = get_peft_model(gpt(), LoraConfig(r=2, target_modules=["c_attn"])), []
+    for index in range(3):
+        shift({name: value for name, value in model.named_parameters() if value.requires_grad})
+        sources.append(copied(model))
+        model.peft_config["default"].lora_alpha = 8 if index < 2 else 16
+        model.save_pretrained(tmp_path / str(index), safe_serialization=index > 0)
+    out = average([tmp_path / "0", tmp_path / "1"], out=tmp_path / "mean")
+    close(PeftModel.from_pretrained(gpt(), out), exact(sources[:2]), 1e-6)
+    with pytest.raises(ValueError, match="lora_alpha is 8"):
+        average([tmp_path / "1", tmp_path / "2"])
+
+
+def test_distributed_checkpoints_of_two_ranks(tmp_path):
+    code = """
+import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp, os
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=rank, world_size=2)
+mesh = init_device_mesh("cpu", (2,))
+for dim in (0, 1):
+    whole = {"w": torch.arange(35.0).view(5, 7) * (dim + 1), "row": torch.ones(1, 3) * dim}
+    state = {key: distribute_tensor(value, mesh, [Shard(dim)]) for key, value in whole.items()}
+    dcp.save({"app": {"model": state}}, checkpoint_id=f"{sys.argv[1]}/{dim}")
+dist.destroy_process_group()
+os._exit(0 if rank else os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    python(code, tmp_path)
+    expected = {"w": torch.arange(35.0).view(5, 7) * 1.5, "row": torch.full((1, 3), 0.5)}
+    same(average([tmp_path / "0", tmp_path / "1"]), expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_memory_stays_far_below_one_source(tmp_path):
+    paths = written(tmp_path, [{"w": torch.ones(2**24)}] * 2, "plain", "safetensors")
+    code = """
+import sys, pathlib, torch
+from emapytree.checkpoints import average
+def read(field):
+    return int(pathlib.Path("/proc/self/status").read_text().split(field)[1].split()[0]) / 1024
+average([{"w": torch.ones(2)}] * 2, out=sys.argv[1])
+pathlib.Path("/proc/self/clear_refs").write_text("5")
+before = read("VmRSS:")
+average(sys.argv[2:] * 3, out=sys.argv[1], overwrite=True)
+print(read("VmHWM:") - before)
+"""
+    assert float(python(code, tmp_path / "mean.safetensors", *paths)) < 24
+
+
+def test_the_progress_bar(capsys):
+    average(states(), progress=False)
+    assert not capsys.readouterr().err
+    average(states())
+    assert "100%" in capsys.readouterr().err

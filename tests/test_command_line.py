@@ -1,0 +1,96 @@
+"""`python -m emapytree`."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from emapytree.__main__ import main
+
+from helpers import ROOT, same
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def series(folder, pattern):
+    for step in (8, 9, 10, 11):
+        path = folder / "run" / pattern.format(step=step, loss=1 / step, epoch=step // 10, within=step % 10)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (save_file if path.suffix == ".safetensors" else torch.save)({"w": torch.full((2,), float(step))}, path)
+
+
+def mean(*arguments):
+    assert main(["average", *arguments, "-o", "mean.safetensors", "--overwrite"]) == 0
+    return load_file("mean.safetensors")["w"][0].item()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "given"),
+    [
+        ("checkpoint-{step}/model.safetensors", "run"),
+        ("checkpoint-{step}/model.safetensors", "run/checkpoint-*"),
+        ("checkpoint-{step}/model.safetensors", "run/*/model.safetensors"),
+        ("loss={loss:.3f}-step={step}.ckpt", "run"),
+        ("epoch={epoch}-step={within}.ckpt", "run/*.ckpt"),
+        ("resnet50_{step}_{loss:.3f}.pth", "run"),
+        ("checkpoint_{epoch}_{within}.pt", "run"),
+        ("model-{step}.pth.tar", "run"),
+    ],
+)
+def test_last_goes_by_the_number_of_the_step(pattern, given, tmp_path, capsys):
+    series(tmp_path, pattern)
+    (tmp_path / "run" / "config.json").write_text("{}")
+    assert mean(given, "--last", "3") == 10
+    printed = capsys.readouterr().out
+    assert printed.startswith("Found 3") and printed.endswith("mean.safetensors.\n") and printed.count("\n") == 1
+
+
+def test_weights_follow_the_order_given_and_a_decay_that_of_the_steps(tmp_path):
+    series(tmp_path, "{step}.pt")
+    assert mean("run/10.pt", "run/9.pt", "--weights", "-1", "2") == 8
+    assert mean("run/10.pt", "run/9.pt", "--decay", "0.75") == 9.25
+    assert mean("run", "--decay", "0") == 11
+
+
+def test_extract_says_what_it_found_and_wrote(capsys):
+    torch.save({"model": {"w": torch.zeros(2)}, "model_ema": {"w": torch.ones(2)}, "step": 70}, "a.pt")
+    assert main(["extract", "a.pt", "-o", "b.pt"]) == 0
+    same(torch.load("b.pt"), {"w": torch.ones(2)})
+    assert "under 'model_ema', step 70). Wrote 1 tensors to b.pt." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("extract missing.pt -o out.pt", "missing.pt does not exist"),
+        ("extract run/8.pt -o out.pt", "no average"),
+        ("extract notes.pt -o out.pt", "not a file of torch.save"),
+        ("extract odd.pt -o out.pt", "odd.pt"),
+        ("average run/*.ckpt -o out.pt", "does not exist"),
+        ("average run --last 5 -o out.pt", "from 1 to 4"),
+        ("average run --last 0 -o out.pt", "from 1 to 4"),
+        ("average run/8.pt notes.pt --last 1 -o out.pt", "no step in its name"),
+        ("average run --weights 1 2 -o out.pt", "2 weights for 4"),
+        ("average run -o notes.pt", "--overwrite"),
+        ("average run -o notes.pt/out.pt --quiet", "Could not write"),
+        ("average run -o s3://bucket/out.pt", "URL"),
+    ],
+)
+def test_bad_input_is_one_line_and_a_status(arguments, cause, tmp_path, capsys):
+    series(tmp_path, "{step}.pt")
+    (tmp_path / "notes.pt").write_text("not weights")
+    torch.save({"shadow_params": None, "averaging_state": 1}, "odd.pt")
+    assert main(arguments.split()) == 1
+    printed = capsys.readouterr()
+    assert not printed.out and printed.err.startswith("error: ") and printed.err.count("\n") == 1
+    assert cause in printed.err and not (tmp_path / "out.pt").exists()
+
+
+def test_help():
+    command = [sys.executable, "-m", "emapytree", "average", "--help"]
+    assert "--last K" in subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout

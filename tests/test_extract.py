@@ -1,0 +1,346 @@
+"""`checkpoints.extract` and `import_state` on every layout. tests/integrations has the heavy libraries' own files."""
+
+import argparse
+import copy
+
+import ema_pytorch
+import lightning.pytorch as pl
+import pytest
+import test_huggingface as hf
+import test_lightning as lit
+import torch
+import torch.distributed.checkpoint as dcp
+from diffusers import UNet2DModel
+from diffusers.training_utils import EMAModel
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import save_file
+from test_huggingface import fresh_accelerate  # noqa: F401
+from torch import nn
+from torch_ema import ExponentialMovingAverage
+
+from emapytree import EMAPytree, PostHocEMA
+from emapytree.__main__ import main
+from emapytree.checkpoints import extract
+from emapytree.lightning import EMACallback
+from emapytree.migrate import import_state
+
+from helpers import FIXTURES, close, copied, net, run, same, shift, started
+from peers import timm_ema
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
+
+
+def prefixed(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+def parameters(state):
+    return {key: value for key, value in state.items() if key.endswith(("weight", "bias"))}
+
+
+def composer(model, held, active):
+    buffers = {key: value for key, value in held.items() if key not in parameters(held)}
+    held = {"named_parameters_dict": parameters(held), "named_buffers_dict": buffers}
+    algorithm = {"ema_model": held, "ema_weights_active": active, "ema_started": True}
+    return {"state": {"model": model, "algorithms": [("BlurPool", {}), ("EMA", algorithm)]}, "rng": []}
+
+
+def fairseq(raw, average, **extra):
+    history = [{"num_updates": 3}, {"num_updates": 70}]
+    return {"model": raw, "extra_state": {"ema": average, **extra}, "optimizer_history": history}
+
+
+def halved(state):
+    return {key: value.half() if value.is_floating_point() else value for key, value in state.items()}
+
+
+ADAM = {"state": {0: {"step": torch.tensor(5.0), "exp_avg": torch.ones(4, 3)}}, "param_groups": [{"params": [0]}]}
+# From the raw weights and the average to a checkpoint, and the step that it gives.
+LAYOUTS = {
+    "DiT": (lambda r, a: {"model": r, "ema": a, "opt": ADAM, "args": argparse.Namespace(lr=1e-4)}, None),
+    "k-diffusion": (lambda r, a: {"model": r, "model_ema": a, "ema_sched": {"last_epoch": 9}, "step": 70}, 70),
+    "mmengine": (
+        lambda r, a: {"state_dict": a, "ema_state_dict": {"steps": torch.tensor(70), **prefixed("module.", r)}},
+        70,
+    ),
+    "Composer, active": (lambda r, a: composer(a, r, True), None),
+    "Composer, not active": (lambda r, a: composer(r, a, False), None),
+    "Composer, DDP": (lambda r, a: composer(r, prefixed("module.", a), False), None),
+    "fairseq": (fairseq, 70),
+    "fairseq, float32": (lambda r, a: fairseq(halved(r), halved(a), ema_fp32_params=a), 70),
+    "timm": (lambda r, a: {"state_dict": r, "state_dict_ema": prefixed("module.", a), "epoch": 3}, None),
+    "compiled": (lambda r, a: {"net": r, "EMAModel": prefixed("_orig_mod.module.", a), "iter": torch.tensor(70)}, 70),
+    "with a backup": (lambda r, a: {"model": r, "ema": {"shadow": a, "backup": r}, "global_step": 70}, 70),
+    "with decoys": (lambda r, a: {"non_ema": r, "schema": r, "ema_loss": [torch.tensor(1.0)], "emas": [a]}, None),
+    "nested": (lambda r, a: {"my_ema": {"n_averaged": torch.tensor(70), **prefixed("module.", a)}, "step": 5}, 70),
+    "a submodule": (lambda r, a: {"state_dict": prefixed("net.", r) | prefixed("ema_net.", a), "global_step": 70}, 70),
+}
+
+
+@pytest.fixture
+def pair():
+    model = net()
+    shift(model)
+    raw = copied(model)
+    shift(model)
+    return raw, copied(model)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_its_average_and_its_step(layout, pair, tmp_path):
+    build, step = LAYOUTS[layout]
+    torch.save(build(*pair), tmp_path / "theirs.pt")
+    for source in (build(*pair), tmp_path / "theirs.pt", str(tmp_path / "theirs.pt")):
+        same(extract(source), pair[1])
+        same(extract(source, net()), pair[1])
+        ema = EMAPytree(net(), schedule=0.9)
+        import_state(ema, source)
+        same(ema.weights(), pair[1])
+        assert ema.step == (step or 1)
+
+
+def test_the_result_is_a_copy_in_the_models_dtypes(pair):
+    found = extract({"ema": pair[1]})
+    assert {x.data_ptr() for x in found.values()}.isdisjoint(x.data_ptr() for x in pair[1].values())
+    same(extract({"ema": pair[1]}, net().half()), halved(pair[1]))
+
+
+@pytest.mark.parametrize("updates", [70, -1])
+def test_litema_gets_its_dots_back_and_the_frozen_rest(pair, updates, tmp_path):
+    raw, average = pair
+    shadow = {key.replace(".", ""): value for key, value in parameters(average).items()}
+    shadow |= {"decay": torch.tensor(0.9999), "num_updates": torch.tensor(updates)}
+    rest = {"first_stage_model.weight": torch.rand(2, 2), "betas": torch.rand(5)}
+    state = rest | prefixed("model.", raw) | prefixed("model_ema.", shadow)
+    save_file(state, tmp_path / "sd.safetensors")
+    expected = raw | parameters(average)
+    for source in ({"state_dict": state, "global_step": 280}, tmp_path / "sd.safetensors"):
+        same(extract(source), rest | prefixed("model.", expected))
+        same(extract(source, net()), expected)
+    ema = EMAPytree(net(), schedule=0.9)
+    import_state(ema, tmp_path / "sd.safetensors")
+    same(ema.weights(), expected)
+    assert ema.step == max(updates, 1)
+    with pytest.raises(ValueError, match=r"lost their dots\. Pass model="):
+        extract(shadow)
+    same(extract(shadow, net()), parameters(average))
+    with pytest.raises(ValueError, match="taken out"):
+        extract(
+            {
+                key: value
+                for key, value in state.items()
+                if not key.startswith(("model_ema.0", "model_ema.1", "model_ema.3"))
+            }
+        )
+
+
+def test_mmcv_is_named_and_the_caller_chooses(pair):
+    plain, other = pair
+    state = {"state_dict": plain | {f"ema_{k.replace('.', '_')}": v for k, v in parameters(other).items()}}
+    with pytest.raises(ValueError, match=r"mmcv 1\.x.*key="):
+        extract(state)
+    same(extract(state, key="parameters"), plain)
+    same(extract(state, key="ema_buffers"), plain | parameters(other))
+
+
+def test_a_pickled_module_needs_trust(tmp_path):
+    model = net().half()
+    torch.save({"model": None, "ema": model, "updates": 70}, tmp_path / "last.pt")
+    with pytest.raises(ValueError, match=r"last\.pt holds torch\.nn.*trusted=True"):
+        extract(tmp_path / "last.pt")
+    same(extract(tmp_path / "last.pt", trusted=True), model)
+    ema = EMAPytree(net(), schedule=0.9)
+    import_state(ema, tmp_path / "last.pt", trusted=True)
+    assert ema.step == 70
+
+
+@pytest.mark.parametrize(
+    ("build", "match"),
+    [
+        (lambda r, a: r, "no average, only one set"),
+        (lambda r, a: {"model": r, "ema": None, "opt": ADAM}, "no average.*'model'"),
+        (lambda r, a: {"model": r, "ema": {}}, "no average.*'model'"),
+        (lambda r, a: {"model": r, "ema_fast": a, "ema_slow": a}, "'ema_fast'.*'ema_slow'.*key="),
+        (lambda r, a: {"state_dict": r | {"block.ema.weight": torch.ones(3), "ema.gate": torch.ones(3)}}, "no average"),
+        (lambda r, a: {"ema": {"steps": torch.tensor(7), **prefixed("module.", r)}}, "holds the raw weights"),
+        (lambda r, a: composer(a, r, True)["state"]["algorithms"][1][1], "may be the raw weights"),
+        (lambda r, a: {"ema": {"n_averaged": torch.tensor(0), **prefixed("module.", r)}}, "only a copy"),
+        (lambda r, a: EMAPytree(net()).state_dict(), "only a copy"),
+        (lambda r, a: started(net(), update_after_step=5).state_dict(), "only a copy"),
+        (lambda r, a: {"epoch": 3}, "no weights"),
+    ],
+)
+def test_raw_weights_are_never_taken_for_the_average(build, match, pair):
+    for model in (None, net()):
+        with pytest.raises(ValueError, match=match):
+            extract(build(*pair), model)
+
+
+def test_a_key_chooses_and_a_wrong_one_lists_the_choices(pair):
+    state = {"model": pair[0], "teacher": pair[1], "ema_fast": pair[0], "ema_slow": pair[1]}
+    same(extract(state, key="ema_slow"), pair[1])
+    same(extract(state, key="teacher"), pair[1])
+    with pytest.raises(ValueError, match="Choose from 'ema_fast', 'ema_slow'"):
+        extract(state, key="slowest")
+
+
+@pytest.mark.parametrize(
+    ("model", "match"), [(lambda: net(5), r"'0\.weight' has shape"), (lambda: net()[:2], "3.bias")]
+)
+def test_another_model_is_refused(model, match, pair):
+    with pytest.raises(ValueError, match=match):
+        extract({"ema": pair[1]}, model())
+
+
+def test_the_installed_libraries_under_a_key_of_a_home_made_checkpoint(tmp_path):
+    model = net()
+    theirs = ema_pytorch.EMA(model, update_after_step=0, update_every=1)
+    timm, averaged = timm_ema()(model, 0.9), torch.optim.swa_utils.AveragedModel(model)
+    diffusers, torch_ema = EMAModel(model.parameters()), ExponentialMovingAverage(model.parameters(), 0.9)
+    for _ in range(5):
+        shift(model)
+        theirs.update(), timm.update(model), averaged.update_parameters(model)
+        diffusers.step(model.parameters()), torch_ema.update()
+    names = list(dict(model.named_parameters()))
+    for peer, expected in [
+        (theirs, theirs.ema_model),
+        (timm, timm.module),
+        (averaged, averaged.module),
+        (diffusers, model.state_dict() | dict(zip(names, diffusers.shadow_params))),
+        (torch_ema, model.state_dict() | dict(zip(names, torch_ema.shadow_params))),
+    ]:
+        torch.save({"model": model.state_dict(), "ema": peer.state_dict()}, tmp_path / "theirs.pt")
+        same(extract(tmp_path / "theirs.pt"), expected)
+        same(extract(tmp_path / "theirs.pt", net()), expected)
+    with pytest.raises(ValueError, match=r"no names\. Pass model="):
+        extract(diffusers.state_dict())
+    same(extract(diffusers.state_dict(), net()), dict(zip(names, diffusers.shadow_params)))
+
+
+def test_a_folder_of_diffusers_alone_and_within_a_checkpoint(tmp_path):
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [4]}
+    model = UNet2DModel(8, norm_num_groups=2, attention_head_dim=2, layers_per_block=1, **blocks)
+    theirs = EMAModel(model.parameters(), model_cls=UNet2DModel, model_config=model.config)
+    for _ in range(5):
+        shift(model)
+        theirs.step(model.parameters())
+    theirs.save_pretrained(tmp_path / "run" / "unet_ema")
+    model.save_pretrained(tmp_path / "run" / "unet")
+    expected = dict(zip(dict(model.named_parameters()), theirs.shadow_params))
+    for folder in (tmp_path / "run", tmp_path / "run" / "unet_ema"):
+        same(extract(folder), expected)
+        ema = EMAPytree(model, schedule=0.9)
+        import_state(ema, folder)
+        same(ema.weights(), expected)
+        assert ema.step == 5
+    with pytest.raises(ValueError, match="no average"):
+        extract(tmp_path / "run" / "unet")
+    assert main(["extract", str(tmp_path / "run"), "-o", str(tmp_path / "out")]) == 0
+    same(UNet2DModel.from_pretrained(tmp_path / "out"), expected)
+
+
+def tied():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 2))
+    model[1].weight = model[0].weight
+    model[2].requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("form", ["torch", "distributed", "inside its model"])
+def test_our_own_state_is_completed_from_the_model_beside_it(form, dtype, tmp_path):
+    model = tied().to(dtype)
+    ema = started(model, trainable_only=True)
+    run(ema, 3)
+    state = {"model": model.state_dict(), "average": ema.state_dict()}
+    if form == "distributed":
+        dcp.save(state, checkpoint_id=tmp_path / "saved")
+    else:
+        state = state if form == "torch" else model.state_dict() | prefixed("ema.", ema.state_dict())
+        torch.save(state, tmp_path / "saved")
+    same(extract(tmp_path / "saved"), ema.weights())
+    same(extract(tmp_path / "saved", tied().to(dtype)), ema.weights())
+    other = EMAPytree(copy.deepcopy(model), schedule=0.5, trainable_only=True)
+    import_state(other, tmp_path / "saved")
+    same(other, ema)
+
+
+def test_our_own_file_has_every_name_of_a_tied_weight(tmp_path):
+    ema = started(tied())
+    run(ema, 3)
+    ema.save(tmp_path / "ema.safetensors")
+    same(extract(tmp_path / "ema.safetensors"), ema.weights())
+    same(extract(ema.state_dict(), tied()), ema.weights())
+
+
+def test_a_post_hoc_folder_and_state_point_to_synthesis(tmp_path):
+    tracker = PostHocEMA(net(), tmp_path, snapshot_every=2)
+    run(tracker, 4)
+    for source in (tmp_path, tracker.state_dict()):
+        with pytest.raises(ValueError, match=r"posthoc\.synthesize"):
+            extract(source)
+
+
+def test_the_checkpoints_of_the_release():
+    from emapytree.lightning import averaged_weights
+
+    folder = FIXTURES / "release-0.1"
+    same(extract(folder / "lightning.ckpt"), averaged_weights(folder / "lightning.ckpt"))
+    same(extract(folder / "checkpoint-3"), extract(folder / "checkpoint-3" / "ema.safetensors"))
+
+
+def fit(path, *callbacks, weights_only=False):
+    module = lit.module(pl)
+    trainer = pl.Trainer(callbacks=list(callbacks), max_epochs=1, enable_checkpointing=False, **lit.QUIET)
+    trainer.fit(module, lit.data())
+    trainer.save_checkpoint(path, weights_only)
+    return module
+
+
+def test_our_lightning_checkpoint_with_the_averages_of_submodules(tmp_path):
+    callback = EMACallback(submodule="net", schedule=0.5)
+    module = fit(tmp_path / "last.ckpt", callback)
+    same(extract(tmp_path / "last.ckpt"), module.state_dict() | prefixed("net.", callback.ema.weights()))
+    ema = EMAPytree(module.net, schedule=0.5)
+    import_state(ema, tmp_path / "last.ckpt")
+    same(ema, callback.ema)
+    callbacks = [EMACallback(submodule=name, schedule=0.5) for name in ("net", "head")]
+    fit(tmp_path / "last.ckpt", *callbacks)
+    expected = prefixed("net.", callbacks[0].ema.weights()) | prefixed("head.", callbacks[1].ema.weights())
+    same(extract(tmp_path / "last.ckpt"), expected)
+
+
+def test_lightnings_own_weight_averaging(tmp_path):
+    theirs = pl.callbacks.EMAWeightAveraging(decay=0.5)
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, "last")
+    pl.Trainer(max_epochs=1, callbacks=[theirs, saver], **lit.QUIET).fit(lit.module(pl), lit.data())
+    same(extract(tmp_path / "last.ckpt"), theirs._average_model.module)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_our_trainer_checkpoint_is_complete_and_makes_a_model_folder(tmp_path, frozen):
+    model, callback = hf.gpt(), hf.callback(trainable_only=True)
+    model.transformer.h.requires_grad_(not frozen)
+    hf.trainer(tmp_path, model, [callback]).train()
+    expected = callback.ema.weights()
+    same(extract(tmp_path / "checkpoint-6"), expected)
+    same(extract(tmp_path / "checkpoint-6", model), expected)
+    assert main(["extract", str(tmp_path / "checkpoint-6"), "-o", str(tmp_path / "out")]) == 0
+    same(type(model).from_pretrained(tmp_path / "out"), expected)
+    ema = EMAPytree(model, schedule=0.5, trainable_only=True)
+    import_state(ema, tmp_path / "checkpoint-6")
+    same(ema, callback.ema)
+
+
+@pytest.mark.parametrize("trainable_only", [False, True])
+def test_our_trainer_checkpoint_of_an_adapter_makes_an_adapter_folder(tmp_path, trainable_only):
+    model = get_peft_model(
+        hf.gpt(), LoraConfig(r=2, target_modules=["c_attn"], modules_to_save=["ln_f"], use_dora=True)
+    )
+    callback = hf.callback(trainable_only=trainable_only)
+    hf.trainer(tmp_path, model, [callback]).train()
+    expected, found = callback.ema.weights(), extract(tmp_path / "checkpoint-6")
+    assert found.keys() >= {name for name, value in model.named_parameters() if value.requires_grad}
+    same(found, {key: expected[key] for key in found})
+    assert main(["extract", str(tmp_path / "checkpoint-6"), "-o", str(tmp_path / "out")]) == 0
+    close(PeftModel.from_pretrained(hf.gpt(), tmp_path / "out"), expected, 0)

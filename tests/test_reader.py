@@ -1,0 +1,167 @@
+"""Files as people really save, copy and damage them. `extract`, `average` and `import_state` read them alike."""
+
+import argparse
+import collections
+import datetime
+import gzip
+import json
+import os
+import pickle
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+
+from emapytree._base.reader import Reader
+from emapytree.checkpoints import average, extract
+
+from helpers import same
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
+STATE = {"a": torch.arange(6.0).view(2, 3), "b": torch.arange(300.0).bfloat16()}
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        argparse.Namespace(out=Path("runs/a"), lr=np.float32(0.1), device=torch.device("cpu"), dtype=torch.half),
+        np.random.get_state(),
+        {"best": np.float64(0.3), "seen": {1, 2}, "recent": collections.deque([0.1, 0.2], 5)},
+        collections.defaultdict(list, loss=[0.5]),
+        [datetime.datetime(2024, 1, 1, tzinfo=datetime.timezone.utc), datetime.timedelta(1), torch.__version__],
+    ],
+    ids=lambda extra: type(extra).__name__,
+)
+def test_harmless_classes_are_read_and_not_left_allowed(extra, tmp_path):
+    torch.save({"ema": STATE, "extra": extra}, tmp_path / "a.pt")
+    before = set(torch.serialization.get_safe_globals())
+    same(extract(tmp_path / "a.pt"), STATE)
+    assert set(torch.serialization.get_safe_globals()) == before
+
+
+@pytest.mark.parametrize("form", ["zip", "legacy", "distributed entry", "distributed metadata"])
+def test_code_in_a_file_runs_only_if_it_is_trusted(form, tmp_path):
+    path, code = tmp_path / "saved", MakesAFolder(tmp_path / "ran")
+    if form == "distributed metadata":
+        metadata = dcp.save({"ema": STATE}, checkpoint_id=path)
+        metadata.extra = code
+        (path / ".metadata").write_bytes(pickle.dumps(metadata))
+    elif form == "distributed entry":
+        dcp.save({"ema": STATE, "extra": code}, checkpoint_id=path)
+    else:
+        torch.save({"ema": STATE, "extra": code}, path, _use_new_zipfile_serialization=form == "zip")
+    with pytest.raises(ValueError, match=r"saved.* holds .*mkdir.*trusted=True"):
+        extract(path)
+    assert not (tmp_path / "ran").exists()
+    same(extract(path, trusted=True), STATE)
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("save", [torch.save, save_file])
+@pytest.mark.parametrize(
+    ("damage", "match"),
+    [
+        (lambda data: b"", "is empty"),
+        (lambda data: data[:-30], "truncated"),
+        (lambda data: b"<!DOCTYPE html><title>404</title>", "starts with b'<!DOCTYPE"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (gzip.compress, "gzip"),
+    ],
+)
+def test_what_is_not_a_checkpoint_is_named_with_the_cause(save, damage, match, tmp_path):
+    path = tmp_path / "model.bin"
+    save(STATE, path)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=f"model.bin.*{match}"):
+        average([path])
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_an_archive_that_another_tool_packed_again(compression, tmp_path):
+    torch.save(STATE, tmp_path / "a.pt")
+    with zipfile.ZipFile(tmp_path / "a.pt") as old, zipfile.ZipFile(tmp_path / "b.pt", "w", compression) as new:
+        for name in old.namelist()[::-1]:
+            new.writestr(name, old.read(name))
+    same(average([tmp_path / "b.pt"]), STATE)
+
+
+def test_tensors_that_were_saved_on_a_gpu_load_without_one(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("torch.serialization.location_tag", lambda storage: "cuda:7")
+        torch.save(STATE, tmp_path / "a.pt")
+    same(average([tmp_path / "a.pt"]), STATE)
+
+
+def sharded(folder, encoding="utf-8", **moved):
+    folder.mkdir()
+    for key, value in STATE.items():
+        save_file({key: value}, folder / f"model-{key}-of-2.safetensors")
+    index = {"weight_map": {key: f"model-{key}-of-2.safetensors" for key in STATE} | moved}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding, newline="\r\n")
+    return folder
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_from_windows_and_shards_that_are_links_into_a_cache(tmp_path, encoding):
+    shard = sharded(tmp_path / "model", encoding) / "model-a-of-2.safetensors"
+    shard.symlink_to(shard.rename(tmp_path / "blob"))
+    same(average([tmp_path / "model"]), STATE)
+
+
+@pytest.mark.parametrize("name", ["../outside", "{}/outside", "sub/../../outside", "..\\outside", "C:outside"])
+def test_an_index_cannot_point_outside_its_folder(name, tmp_path):
+    save_file(STATE, tmp_path / "outside")
+    with pytest.raises(ValueError, match="points outside its folder"):
+        average([sharded(tmp_path / "model", a=name.format(tmp_path))])
+    metadata = dcp.save(STATE, checkpoint_id=tmp_path / "dcp")
+    next(iter(metadata.storage_data.values())).relative_path = name.format(tmp_path)
+    (tmp_path / "dcp" / ".metadata").write_bytes(pickle.dumps(metadata))
+    with pytest.raises(ValueError, match="points outside its folder"):
+        average([tmp_path / "dcp"])
+
+
+@pytest.mark.parametrize(
+    ("removed", "match"),
+    [("*-a-*", "a-of-2.safetensors is missing"), ("*.json", "Restore the index"), ("*", "holds nothing")],
+)
+def test_an_incomplete_folder(removed, match, tmp_path):
+    for path in sharded(tmp_path / "model").glob(removed):
+        path.unlink()
+    with pytest.raises((OSError, ValueError), match=match):
+        average([tmp_path / "model"])
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "match"),
+    [
+        (".metadata", Path.unlink, "lacks .metadata"),
+        (".metadata", lambda path: os.truncate(path, 99), "metadata is truncated"),
+        ("__0_0.distcp", lambda path: os.truncate(path, 99), "distcp is damaged"),
+    ],
+)
+def test_an_incomplete_distributed_checkpoint(name, damage, match, tmp_path):
+    dcp.save(STATE, checkpoint_id=tmp_path)
+    damage(tmp_path / name)
+    with pytest.raises(ValueError, match=match):
+        average([tmp_path])
+
+
+def test_a_file_that_is_replaced_while_it_is_read_is_noticed(tmp_path):
+    torch.save(STATE, tmp_path / "last.pt")
+    reader = Reader()
+    state = reader.load(tmp_path / "last.pt")
+    torch.save({"epoch": 2, **STATE, "c": torch.ones(3)}, tmp_path / "last.pt")
+    with pytest.raises(OSError, match="changed while"):
+        reader.read(state["a"])
