@@ -99,7 +99,7 @@ class Engine:
                 self._report_nonfinite(where)
                 return False
             if plan.gathering:
-                sharding.drop_gathered(plan.gathering)
+                sharding.before_update(plan.gathering)
             view.before_update(clock.initted)
             seed, done = clock.passes, []  # type: ignore[var-annotated]
 

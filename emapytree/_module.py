@@ -20,7 +20,8 @@ from ._kernels import expected_name
 from ._read import swap
 from ._store import checkpoint
 from ._store.clock import COUNTERS
-from ._tree import sharding
+from ._store.supplied import SuppliedStore
+from ._tree import leaves, sharding
 from ._tree.walk import SkippedByWalk
 from ._update.hooks import StepHook, innermost
 
@@ -77,9 +78,9 @@ class Average(nn.Module, SkippedByWalk):
 
         Attaching to the same optimizer again returns the same handle.
         """
-        optimizer, engine = innermost(optimizer), self._engine
+        inner, engine = innermost(optimizer), self._engine
         for hook in self._attached:
-            if hook.active and hook.optimizer is optimizer:
+            if hook.active and hook.optimizer is inner:
                 return hook
         hook = StepHook(optimizer, self.update, lambda: engine.prepare_to_write("step the optimizer"))
         self._attached.add(hook)
@@ -138,16 +139,15 @@ class Average(nn.Module, SkippedByWalk):
         self._load(self._checked(state_dict))
         return IncompatibleKeys([], [])
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, write: bool | None = None) -> None:
         """Write the state to one safetensors file, which is either whole or absent.
 
-        Shards are gathered: every rank must then call, and the first one writes.
+        Shards are gathered: every rank must then call, and the first one writes, unless `write` says which do.
         """
         target, state = files.local_path(path), self._state()
         groups = sharding.process_groups(slot.spec.sharding for slot in self._engine.store.slots)
-        writes = sharding.is_first_rank(groups)
-        whole = ((key, sharding.full(value)) for key, value in state.items())
-        tensors = {key: value.cpu() for key, value in whole if writes}
+        writes = sharding.is_first_rank(groups) if write is None else arguments.flag("write", write)
+        tensors = checkpoint.gathered(state, keep=writes)
         try:
             if writes:
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -157,7 +157,7 @@ class Average(nn.Module, SkippedByWalk):
             sharding.any_rank(True, groups)
             raise
         if sharding.any_rank(False, groups):  # Also holds the others until the file is there.
-            raise OSError(f"The first rank could not write {target}. See its error.")
+            raise OSError(f"Another rank could not write {target}. See its error.")
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Load what `save` wrote, on any number of ranks."""
@@ -166,7 +166,12 @@ class Average(nn.Module, SkippedByWalk):
     # What a parent module, and torch's tools, call.
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: value for key, value in self._state().items()})
+        state = self._state()
+        if destination and isinstance(self._engine.store, SuppliedStore):
+            # The parent may have saved the supplied model too, and safetensors refuses tensors that share memory.
+            saved = {leaves.identity(value) for value in destination.values() if isinstance(value, Tensor)}
+            state = {key: value.clone() if leaves.identity(value) in saved else value for key, value in state.items()}
+        destination.update({prefix + key: value for key, value in state.items()})
 
     def _load_from_state_dict(
         self,

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import inspect
+import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -22,20 +24,36 @@ FILE = "ema.safetensors"
 class EMACallback(integration.Callback, TrainerCallback):
     """Averages the model while it trains, evaluates with the average, and keeps it in each checkpoint.
 
-    The options are `EMAPytree`'s. The average itself is `self.ema`, once training has started.
+    It takes `name`, `save_average`, `validate_original_weights` and the options of `EMAPytree`. The average itself
+    is `self.ema`, once training has started.
     """
 
     _trainer: Any = None
+
+    @property
+    def file(self) -> str:
+        """The average's file in a checkpoint folder."""
+        return f"ema-{self.name}.safetensors" if self.name else FILE
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._connect()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         resumed = self._connect()
-        # Every call of train() is a run of its own, from step 0 or from a checkpoint.
+        if self.save_average:
+            _check_that_weights_are_saved(self._trainer)
+            if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+                warn(
+                    "with this hub_strategy, the model that is pushed during training has the raw weights. Call "
+                    "trainer.push_to_hub() at the end to replace it with the average, or use 'every_save'."
+                )
+        # Every call of train() is a run of its own, and so is each attempt of auto_find_batch_size.
+        self.ema = None  # Or two stores would be alive at once.
         self.ema = EMAPytree(kwargs["model"], **self.options)
+        self._was_evaluated = False
         if resumed:
             self._restore(self.ema, Path(resumed))
+        self.forget_steps()
         self.watch([kwargs["optimizer"]])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -45,6 +63,8 @@ class EMACallback(integration.Callback, TrainerCallback):
         self.unwatch()
         if self.ema is not None and args.load_best_model_at_end and state.best_model_checkpoint:
             self._restore(self.ema, Path(state.best_model_checkpoint))
+            # The best score may be from before a resume, or from the warm-up.
+            self._was_evaluated = self.ema.is_averaging and self._is_evaluated()
 
     def _connect(self) -> str | None:
         """Hook into the Trainer that is calling, and return the checkpoint that it resumes from.
@@ -52,49 +72,120 @@ class EMACallback(integration.Callback, TrainerCallback):
         A callback is handed neither of them, and has no event before an evaluation or within a save.
         """
         frame: FrameType | None = sys._getframe()
-        trainer = resumed = None
+        trainer, resumed = None, []
         while frame is not None:
             caller = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
             if isinstance(caller, Trainer) and trainer in (None, caller):
                 trainer = caller
-                resumed = resumed or frame.f_locals.get("resume_from_checkpoint")
+                if "resume_from_checkpoint" in frame.f_locals:
+                    resumed.append(frame.f_locals["resume_from_checkpoint"])
             frame = frame.f_back
         if trainer is None:
             raise RuntimeError("EMACallback must be called by a transformers.Trainer. Elsewhere, use ema.attach.")
-        if trainer is not self._trainer:
-            self._trainer = trainer
-            for method in ("evaluate", "predict"):
-                setattr(trainer, method, self._with_average(trainer, getattr(trainer, method)))
-            vars(trainer)["save_model"] = self._saving_too(trainer, trainer.save_model)
-        return resumed
+        self._trainer = trainer
+        if sum(other.file.casefold() == self.file.casefold() for other in _callbacks(trainer)) > 1:
+            raise ValueError(f"Two callbacks would write {self.file}. Give each its own name=.")
+        self._is_evaluated()  # Refuses two that both save their average.
+        if not vars(trainer).get("_emapytree_connected"):
+            vars(trainer)["_emapytree_connected"] = True
+            for method, wrapper in _WRAPPERS.items():
+                original = getattr(trainer, method)
+                setattr(trainer, method, functools.wraps(original)(functools.partial(wrapper, trainer, original)))
+        return resumed[0] if resumed else None  # The innermost call has the folder. Outer ones may have True.
 
-    def _serves(self, trainer: Any) -> bool:
-        return trainer is self._trainer and self in trainer.callback_handler.callbacks
+    def _is_evaluated(self) -> bool:
+        return self.leads(_callbacks(self._trainer) or [self]) and not self.validate_original_weights
 
-    def _with_average(self, trainer: Any, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def evaluate(*args: Any, **kwargs: Any) -> Any:
-            with self.evaluating() if self._serves(trainer) else contextlib.nullcontext():
-                return method(*args, **kwargs)
-
-        return evaluate
-
-    def _saving_too(self, trainer: Any, method: Callable[..., None]) -> Callable[..., None]:
-        # Not on_save, which comes after older checkpoints are deleted: a kill in between would lose the average.
-        @functools.wraps(method)
-        def save_model(output_dir: str | None = None, _internal_call: bool = False) -> None:
-            method(output_dir, _internal_call=_internal_call)
-            is_checkpoint = _internal_call and Path(output_dir or "").name.startswith("checkpoint-")
-            takes_part = trainer.args.should_save or trainer.is_fsdp_enabled  # Shards are gathered by all ranks.
-            if output_dir and is_checkpoint and takes_part and self.ema is not None and self._serves(trainer):
-                self.ema.save(Path(output_dir) / FILE)
-
-        return save_model
-
-    @staticmethod
-    def _restore(ema: EMAPytree, folder: Path) -> None:
-        if not (folder / FILE).exists():
-            warn(f"{folder} has no {FILE}, so the average starts from the loaded weights.")
+    def _restore(self, ema: EMAPytree, folder: Path) -> None:
+        if not (folder / self.file).exists():
+            warn(f"{folder} has no {self.file}, so the average starts from the loaded weights.")
             ema.restart()
             return
-        ema.load(folder / FILE)
+        ema.load(folder / self.file)
+
+
+def _callbacks(trainer: Any) -> list[EMACallback]:
+    """Those that serve this Trainer, up to date: SIGTERM's checkpoint is written before they hear of the step."""
+    ours = [c for c in trainer.callback_handler.callbacks if isinstance(c, EMACallback) and c._trainer is trainer]
+    for callback in ours:
+        callback.update_if_stepped()
+    return ours
+
+
+def _check_that_weights_are_saved(trainer: Any) -> None:
+    engine = trainer.deepspeed if trainer.is_deepspeed_enabled else None
+    if engine is None or engine.zero_optimization_stage() != 3 or hasattr(trainer.model, "peft_config"):
+        return
+    if not engine.zero_gather_16bit_weights_on_model_save():
+        raise ValueError(
+            "Under this ZeRO-3 configuration save_model() writes the optimizer's raw weights, so save_average=True "
+            "cannot work. Set stage3_gather_16bit_weights_on_model_save to true."
+        )
+
+
+@contextlib.contextmanager
+def _raw(trainer: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for callback in _callbacks(trainer):
+            stack.enter_context(callback.paused())
+        yield
+
+
+def _evaluate(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    evaluated = next((callback for callback in _callbacks(trainer) if callback._is_evaluated()), None)
+    with evaluated.evaluating() if evaluated else contextlib.nullcontext():
+        return method(*args, **kwargs)
+
+
+def _save_checkpoint(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _raw(trainer):  # Another callback may ask for one during an evaluation.
+        return method(*args, **kwargs)
+
+
+def _save_model(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = {**inspect.signature(method).bind(*args, **kwargs).arguments, **kwargs}
+    folder, callbacks = args[0] if args else given.get("output_dir"), _callbacks(trainer)
+    if given.get("_internal_call") and folder and Path(folder).name.startswith("checkpoint-"):
+        with _raw(trainer):
+            result = method(*args, **kwargs)
+        # Not in on_save, which comes after older checkpoints are deleted: a kill in between would lose the average.
+        for callback in callbacks:
+            if callback.ema is not None:
+                callback.ema.save(Path(folder) / callback.file, write=trainer.args.should_save)
+        return result
+    leader = next((callback for callback in callbacks if callback.leads(callbacks)), None)
+    with contextlib.ExitStack() as stack:
+        if leader is None:
+            pass
+        elif leader.save_average is None:
+            leader.warn_if_saved_raw()
+        elif not leader.save_average:
+            stack.enter_context(leader.paused())
+        elif leader.ema is None:
+            warn("there is no average yet, so the raw weights are saved.")
+        else:
+            stack.enter_context(leader.evaluating())
+        return method(*args, **kwargs)
+
+
+def _push_from_checkpoint(trainer: Any, method: Callable[..., Any], /, folder: str, *args: Any, **kwargs: Any) -> Any:
+    """The Trainer copies the model to push out of a checkpoint, where it is raw."""
+    if trainer.args.hub_strategy != "every_save" or not any(c.save_average for c in _callbacks(trainer)):
+        return method(folder, *args, **kwargs)
+    averaged = str(Path(folder) / "averaged")
+    try:
+        trainer.save_model(averaged, _internal_call=True)
+        return method(averaged, *args, **kwargs)
+    finally:
+        if trainer.args.should_save:
+            shutil.rmtree(averaged, ignore_errors=True)
+
+
+# One set for each Trainer, whatever the number of callbacks, so that only one average is ever in the model.
+_WRAPPERS = {
+    "evaluate": _evaluate,
+    "predict": _evaluate,
+    "save_model": _save_model,
+    "_save_checkpoint": _save_checkpoint,
+    "_push_from_checkpoint": _push_from_checkpoint,
+}

@@ -1,10 +1,12 @@
 """An average for Lightning's `Trainer`, from `lightning.pytorch` or `pytorch_lightning`."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 
 from . import EMAPytree, integration
 from .integration import path_of_key, warn
+from .schedules import Schedule
 
 __all__ = ["EMACallback", "averaged_weights"]
 
@@ -24,55 +27,118 @@ _BASES: Any = [
 if not _BASES:
     integration.require("lightning", "lightning")
 
+_STATE_KEY = re.compile(r"emapytree(?:\[(?P<submodule>.*)\])?(?::(?P<name>[\w.-]+))?")
+
 
 class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
     """Averages the LightningModule while it trains, and validates, tests and predicts with the average.
 
+    The average itself is `self.ema`, once a run has started. The arguments not listed are `EMAPytree`'s.
+
     Args:
         submodule: The dotted name of the one submodule to average. Paths in `rules` are relative to it.
-        validate_original_weights: Evaluate the raw weights instead.
-        options: Those of `EMAPytree`. The average itself is `self.ema`, once a run has started.
+        name: Keeps this average's state apart from those of others.
+        save_average: Whether a checkpoint's `state_dict` holds the average. Unless given it does not, and a
+            warning says so if the average was the one evaluated.
+        validate_original_weights: Never evaluate this average.
     """
 
-    def __init__(self, *, submodule: str = "", validate_original_weights: bool = False, **options: Any) -> None:
-        super().__init__(**options)
+    _raw: dict[str, Tensor] | None = None  # The training weights, while a checkpoint with the average is written.
+
+    def __init__(
+        self,
+        *,
+        submodule: str = "",
+        name: str | None = None,
+        save_average: bool | None = None,
+        validate_original_weights: bool = False,
+        schedule: Schedule | float | Callable[[int], float] | None = None,
+        beta: float | None = None,
+        update_after_step: int | None = None,
+        update_every: int | None = None,
+        inv_gamma: float | None = None,
+        power: float | None = None,
+        min_value: float | None = None,
+        dtype: str | torch.dtype | None = None,
+        device: str | int | torch.device | None = None,
+        rules: Mapping[str, str] | None = None,
+        trainable_only: bool = False,
+        on_nonfinite: str = "propagate",
+        on_change: str = "raise",
+        overlap: bool = False,
+        ema_pytree: Any = None,
+        coerce_dtype: bool = False,
+        allow_different_devices: bool = True,
+    ) -> None:
+        # Spelt out, because LightningCLI accepts only what a signature names.
+        super().__init__(**{k: v for k, v in locals().items() if k not in ("self", "submodule", "__class__")})
         if not isinstance(submodule, str):
             raise TypeError(f"submodule must be a name such as 'net', but is a {type(submodule).__name__}.")
         self.submodule = submodule
-        self.validate_original_weights = validate_original_weights
         self._loaded: dict[str, Any] | None = None
         self._restored = self._prepared = self._updated = False
         self._evaluation = contextlib.ExitStack()
 
     @property
     def state_key(self) -> str:
-        return f"emapytree[{self.submodule}]" if self.submodule else "emapytree"
+        return "emapytree" + (f"[{self.submodule}]" if self.submodule else "") + (f":{self.name}" if self.name else "")
+
+    # Starting.
 
     def setup(self, trainer: Any, module: nn.Module, stage: str) -> None:
         self._restored = self._prepared = False
+        if sum(other.state_key == self.state_key for other in _callbacks(trainer)) > 1:
+            raise ValueError(f"Two callbacks would save their state as {self.state_key!r}. Give each its own name=.")
+        self._leads(trainer)  # Refuses two that both save their average.
+        if self.save_average and _uses_deepspeed(trainer):
+            raise ValueError(
+                "save_average=True cannot work with DeepSpeedStrategy, whose checkpoints have no state_dict. Export "
+                "with callback.ema.weights(gather=True)."
+            )
+        if getattr(trainer.save_checkpoint, "func", None) is not _save_checkpoint:
+            # No callback is called for a weights-only checkpoint.
+            trainer.save_checkpoint = functools.partial(_save_checkpoint, trainer, trainer.save_checkpoint)
+
+    def _leads(self, trainer: Any) -> bool:
+        def overlaps(other: EMACallback) -> bool:
+            return all(a == b for a, b in zip(*(filter(None, c.submodule.split(".")) for c in (self, other))))
+
+        return self.leads(list(filter(overlaps, _callbacks(trainer))) or [self])
+
+    def _tree(self, trainer: Any, module: nn.Module) -> nn.Module:
+        # FSDPStrategy's outermost wrapper has the shards of every layer that is not wrapped itself.
+        for root in (self.ema and self.ema.pytree, trainer.strategy.model) if not self.submodule else ():
+            if _is_a(root, "FullyShardedDataParallel") and getattr(root, "module", None) is module:
+                return root  # type: ignore[return-value]
+        return module.get_submodule(self.submodule)
 
     def _prepare(self, trainer: Any, module: nn.Module) -> None:
-        """Once per run, and late: by now the model is built, restored and on its device."""
+        """Once per run or restore, and late: by now the model is built, restored, sharded and on its device."""
         if self._prepared:
             return
-        tree = module.get_submodule(self.submodule)
-        if trainer.ckpt_path and not self._restored:
+        tree, resumed = self._tree(trainer, module), trainer.ckpt_path and not _is_tuners(trainer.ckpt_path)
+        if resumed and not self._restored:
             warn("the checkpoint has no average in it, so the average starts from the loaded weights.")
             self.ema = self._loaded = None
         if self.ema is None or self.ema.pytree is not tree:
-            wanted = trainer.state.fn == "fit" or trainer.ckpt_path or self._loaded
-            self.ema = EMAPytree(tree, **self.options) if wanted else None
+            self.ema = None  # Or two stores would be alive at once.
+            if trainer.state.fn == "fit" or resumed or self._loaded:
+                self.ema = EMAPytree(tree, **self.options)
         if self.ema is not None and self._loaded:
-            self.ema.load_state_dict(self._loaded["ema"])
+            if "ema" in self._loaded:
+                self.ema.load_state_dict(self._loaded["ema"])
+            else:
+                self.ema.load_weights(self._loaded["weights"], step=self._loaded["step"])
         self._loaded, self._prepared = None, True
 
     def on_fit_start(self, trainer: Any, module: nn.Module) -> None:
         """Warn now of settings that would lose the average, while the run is still cheap to restart."""
         savers = trainer.checkpoint_callbacks
-        if any(getattr(saver, "save_weights_only", False) for saver in savers):
+        if self.save_average is None and any(getattr(saver, "save_weights_only", False) for saver in savers):
+            self._has_warned = True
             warn(
                 "a ModelCheckpoint has save_weights_only=True, so its files will hold the raw weights and no average. "
-                "Set it to False, and export with averaged_weights()."
+                "Give the callback save_average=True, or save_average=False if this is meant."
             )
         if not savers and hasattr(trainer.strategy.launcher, "_start_method"):
             warn(
@@ -80,11 +146,16 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
                 "Add a ModelCheckpoint, or use strategy='ddp'."
             )
 
-    def on_train_start(self, trainer: Any, module: nn.Module) -> None:
+    # Training.
+
+    def on_train_start(self, trainer: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         self._prepare(trainer, module)
         self.watch(trainer.optimizers)
 
-    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+    on_before_optimizer_step = on_train_start  # The optimizers may be replaced at any time.
+
+    def on_train_batch_start(self, trainer: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        self.on_train_start(trainer, module)
         self._updated = False
         self.forget_steps()
 
@@ -96,8 +167,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
     def on_validation_start(self, trainer: Any, module: nn.Module) -> None:
         self._prepare(trainer, module)
-        if not self.validate_original_weights:
-            # A checkpoint may be written meanwhile, by paths that call no callback, such as save_weights_only.
+        if not self.validate_original_weights and self._leads(trainer):
             self._evaluation.enter_context(self.evaluating(saved_raw=module))
 
     def on_validation_end(self, trainer: Any, module: nn.Module) -> None:
@@ -110,9 +180,11 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         self._evaluation.close()
         self.unwatch()
 
+    # Checkpoints.
+
     def state_dict(self) -> dict[str, Any]:
         if self._loaded or self.ema is None:
-            return self._loaded or {}
+            return dict(self._loaded or {})
         self.on_train_batch_end()  # An earlier callback, or an exception, may save before our turn.
         return {
             "ema": self.ema.state_dict(),
@@ -120,45 +192,143 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
             "averaging": self.ema.is_averaging,
         }
 
+    def on_save_checkpoint(self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]) -> None:
+        state = checkpoint.get("callbacks", {}).get(self.state_key, {})
+        if "ema" not in state:
+            if self.save_average and not state and trainer.state.finished:
+                warn("this process has no average, so the checkpoint holds the raw weights. Use a ModelCheckpoint.")
+            return
+        # Only the first rank's callback states are written, except by DeepSpeed, which gives each rank its own back.
+        if not _uses_deepspeed(trainer):
+            state["ema"] = integration.gathered(state["ema"], keep=_may_write(trainer))
+        state["leads"] = self._leads(trainer)
+        if self._raw is not None:
+            state["raw"] = self._raw
+
+    def _start_saving_average(self, trainer: Any, stack: contextlib.ExitStack, weights_only: bool) -> None:
+        if self.ema is None or not self.ema.is_averaging:
+            return
+        if not weights_only:
+            live = integration.live_leaves(self.ema)
+            untied = {key: path for path, key in sorted(integration.state_keys(self.ema).items(), reverse=True)}
+            raw = integration.gathered({path: live[path] for path in untied.values()}, keep=_may_write(trainer))
+            self._raw = {path: value.detach().clone() for path, value in raw.items()}
+            stack.callback(setattr, self, "_raw", None)
+        stack.enter_context(self.evaluating())
+
+    def on_load_checkpoint(self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]) -> None:
+        """Where the model has just been given an average, give it the training weights."""
+        state = checkpoint.get("callbacks", {}).get(self.state_key)
+        if state and "raw" in state:
+            integration.load_live(self._tree(trainer, module), state["raw"])
+        elif not state and {"current_model_state", "averaging_state", "state_dict"} <= checkpoint.keys():
+            # Written by Lightning's WeightAveraging.
+            module.load_state_dict(checkpoint["current_model_state"], strict=getattr(module, "strict_loading", True))
+            if checkpoint["averaging_state"].get("n_averaged", 1) > 0:
+                prefix = path_of_key(self.submodule) + "." if self.submodule else ""
+                weights = {path_of_key(key): value for key, value in checkpoint["state_dict"].items()}
+                weights = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+                self.load_state_dict({"weights": weights, "step": checkpoint["global_step"]})
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._loaded, self._restored, self._prepared = state_dict, True, False
+        self._loaded = {key: value for key, value in state_dict.items() if key != "raw"}
+        self._restored, self._prepared = True, False
+        self.forget_steps()
+
+
+def _callbacks(trainer: Any) -> list[EMACallback]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, EMACallback)]
+
+
+def _is_a(value: Any, kind: str) -> bool:
+    """By name, since there are two packages, and torch's FSDP is slow to import."""
+    return any(base.__name__ == kind for base in type(value).__mro__)
+
+
+def _uses_deepspeed(trainer: Any) -> bool:
+    return _is_a(trainer.strategy, "DeepSpeedStrategy")
+
+
+def _may_write(trainer: Any) -> bool:
+    """Under the sharding strategies, the other ranks need not hold a whole model."""
+    shards = _is_a(trainer.strategy, "FSDPStrategy") or _is_a(trainer.strategy, "ModelParallelStrategy")
+    return bool(trainer.is_global_zero) or not shards
+
+
+def _is_tuners(path: Any) -> bool:
+    """Whether this is the temporary checkpoint of a search for the learning rate or the batch size."""
+    return os.path.basename(str(path)).startswith((".lr_find_", ".scale_batch_size_"))
+
+
+def _save_checkpoint(
+    trainer: Any, save: Callable[..., None], filepath: Any, weights_only: bool | None = None, *args: Any, **kwargs: Any
+) -> None:
+    """`trainer.save_checkpoint`, with the weights in the model that are to be its `state_dict`."""
+    with contextlib.ExitStack() as stack:
+        callbacks = _callbacks(trainer)
+        for callback in callbacks:
+            stack.enter_context(callback.paused())
+        for callback in callbacks:
+            if callback._loaded and callback.save_average:
+                callback._prepare(trainer, trainer.lightning_module)
+            callback.on_train_batch_end()
+        for callback in callbacks if not _is_tuners(filepath) else ():
+            if callback.save_average:
+                callback._start_saving_average(trainer, stack, bool(weights_only))
+            else:
+                callback.warn_if_saved_raw("" if weights_only else "averaged_weights() reads the average from it.")
+        save(filepath, weights_only, *args, **kwargs)
 
 
 def averaged_weights(
-    checkpoint: str | os.PathLike[str] | Mapping[str, Any], *, weights_only: bool = True
+    checkpoint: str | os.PathLike[str] | Mapping[str, Any], *, name: str | None = None, weights_only: bool = True
 ) -> dict[str, Tensor]:
     """A Lightning checkpoint's `state_dict` with the average in place of the raw weights.
 
-    Where several callbacks each tracked a submodule, all their averages are put in.
+    Where several callbacks each tracked a submodule, all their averages are put in. Of several on the same weights
+    it is the one that was evaluated, or the one with this `name`: "" for the one that has none.
     """
     if not isinstance(checkpoint, Mapping):
+        if os.path.isdir(checkpoint):
+            raise ValueError(
+                f"{os.fspath(checkpoint)} is a sharded checkpoint. Make one file of it with `python -m "
+                f"lightning.pytorch.utilities.consolidate_checkpoint`, or use the callback's ema.weights(gather=True)."
+            )
         checkpoint = dict(torch.load(checkpoint, map_location="cpu", weights_only=weights_only))
-    states = {
-        key.removeprefix("emapytree").strip("[]"): state
-        for key, state in checkpoint.get("callbacks", {}).items()
-        if str(key).partition("[")[0] == "emapytree"
-    }
+    found = ((_STATE_KEY.fullmatch(str(key)), state) for key, state in checkpoint.get("callbacks", {}).items())
+    states = [(key["submodule"], key["name"] or "", state) for key, state in found if key and "ema" in state]
     if not states:
         raise ValueError(
             "The checkpoint has no average in it. It must be written with emapytree's EMACallback in the "
             "Trainer, and without save_weights_only."
         )
+    chosen = [(sub, state) for sub, own, state in states if (state.get("leads", True) if name is None else own == name)]
+    if not chosen:
+        raise ValueError(f"The checkpoint has no average named {name!r}, only {[own for _, own, _ in states]}.")
     weights = dict(checkpoint["state_dict"])
     own_keys = {path_of_key(key): key for key in weights}
-    replaced: set[str] = set()
-    for submodule, state in states.items():
-        integration.stored_weights(state["ema"])  # Refuses a newer format.
-        if not state["averaging"]:
-            warn("the checkpoint was written before the warm-up ended, so these are the raw weights.")
-            continue
-        for path, stored in state["keys"].items():
+
+    def put_in(submodule: str | None, values: Mapping[str, Tensor], taken: set[str]) -> None:
+        for path, value in values.items():
             key = own_keys.get(path_of_key(f"{submodule}.{path}" if submodule else path))
-            if key is None or key in replaced:
+            if key is None or key in taken:
                 cause = "is not in its state_dict" if key is None else "has two averages"
                 raise ValueError(
                     f"{path!r} of the checkpoint {cause}. Restore it in a Trainer, and use the callback's "
                     f"ema.weights()."
                 )
-            weights[key] = state["ema"][stored].to(weights[key].dtype, copy=True)
-            replaced.add(key)
+            weights[key] = value.to(weights[key].dtype, copy=True)
+            taken.add(key)
+
+    for submodule, _, state in states:
+        if "raw" in state:  # Another average may be in the state_dict.
+            raw = {state["keys"][path]: value for path, value in state["raw"].items()}
+            put_in(submodule, {path: raw[key] for path, key in state["keys"].items()}, set())
+    replaced: set[str] = set()
+    for submodule, state in chosen:
+        integration.stored_weights(state["ema"])  # Refuses a newer format.
+        if state["averaging"]:
+            put_in(submodule, {path: state["ema"][key] for path, key in state["keys"].items()}, replaced)
+        else:
+            warn("the checkpoint was written before the warm-up ended, so these are the raw weights.")
     return weights

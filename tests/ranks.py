@@ -1,9 +1,12 @@
 """What each gloo process of test_distributed.py runs. Every check compares with an unsharded model."""
 
+import contextlib
 import datetime
+import functools
 import os
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -14,14 +17,14 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy, fully_shard
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from emapytree import EMAPytree, PostHocEMA, posthoc
 from emapytree.schedules import Constant
 
-from helpers import close, copied, net, same, started
+from helpers import Reference, close, copied, net, python, same, started
 
 X = torch.linspace(-1, 1, 12).reshape(4, 3)
 
@@ -170,11 +173,160 @@ def ddp(folder):
     same(wrapped.ema_pytree, mlp())
 
 
+def foreign_shard(folder):
+    ema = train(holder(sharded()).ema)
+    torch.save(ema.state_dict(), folder / f"own{dist.get_rank()}.pt")
+    dist.barrier()
+    ema.load_state_dict(torch.load(folder / f"own{dist.get_rank()}.pt", weights_only=False))
+    with pytest.raises(ValueError, match="shard of another rank"):
+        ema.load_state_dict(torch.load(folder / f"own{1 - dist.get_rank()}.pt", weights_only=False))
+
+
+class Awkward(nn.Module):
+    """Sizes that no number of ranks divides, one element alone, a tie, a frozen layer and a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.inner = nn.Linear(3, 7), nn.Sequential(nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 7))
+        self.inner[2].weight = self.inner[0].weight
+        self.frozen, self.last = nn.Linear(7, 5).requires_grad_(False), nn.Linear(5, 1)
+        self.register_buffer("scale", torch.tensor(2.0))
+
+    def forward(self, x):
+        return self.last(self.frozen(self.inner(self.first(x)).tanh())) * self.scale
+
+
+class Fsdp1Run:
+    """What `check_engine` needs of an engine."""
+
+    def __init__(self, dtype=torch.float32, **options):
+        options["device_id"] = torch.device("cpu")
+        net = Awkward().to(dtype)
+        net.inner, net.frozen = (FullyShardedDataParallel(part, **options) for part in (net.inner, net.frozen))
+        self.model, self.dtype = FullyShardedDataParallel(net, **options), dtype
+        self.compute_dtype = getattr(options.get("mixed_precision"), "param_dtype", dtype)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.05)
+
+    def step(self):
+        self.optimizer.zero_grad()
+        (self.model(X.to(self.dtype) + dist.get_rank()) - 1).square().mean().backward()
+        self.optimizer.step()
+
+    def gathered(self):
+        return copied(self.model)
+
+
+COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "barrier")
+
+
+def check_engine(build, folder, **options):
+    """Against the float64 average of the weights that the engine itself gathers, and against a run with no average."""
+    run, bare, reference = build(), build(), Reference(0.7)
+    ema = EMAPytree(run.model, schedule=0.7, **options)
+    ema.attach(run.optimizer)
+    plain, x = Awkward().to(run.compute_dtype), X.to(run.dtype)
+    for _ in range(4):
+        run.step()
+        bare.step()
+        reference.update(bare.gathered())
+        close(ema.weights(torch.float32, gather=True), reference.values)
+        plain.load_state_dict(ema.weights(gather=True))
+        with torch.no_grad():
+            raw = run.model(x)  # Leaves gathered copies behind.
+            with ema.swapped():
+                torch.testing.assert_close(run.model(x), plain(x.to(run.compute_dtype)), check_dtype=False)
+            assert torch.equal(run.model(x), raw)
+    assert ema.step == 4 and "kernel=numba)" in repr(ema)
+    same(run.gathered(), bare.gathered())
+
+    ema.save(folder / "ema.safetensors")
+    single = EMAPytree(Awkward().to(run.dtype), schedule=0.7, **options)
+    single.load(folder / "ema.safetensors")
+    same(single.weights(torch.float32), ema.weights(torch.float32, gather=True))
+    dcp.save(ema.state_dict(), checkpoint_id=folder / "parts")
+    for load in (
+        lambda e: e.load(folder / "ema.safetensors"),
+        lambda e: dcp.load(e.state_dict(), checkpoint_id=folder / "parts"),
+    ):
+        resumed = EMAPytree(bare.model, schedule=0.7, **options)
+        load(resumed)
+        same(resumed, ema)
+    with contextlib.ExitStack() as stack:
+        for collective in COLLECTIVES:
+            stack.enter_context(mock.patch.object(dist, collective, side_effect=AssertionError(collective)))
+        ema.update()
+    dist.barrier()
+    return run, ema
+
+
+def check_flat_shards(run, ema, engine):
+    """What holds where each rank has only a range of each parameter."""
+    held = torch.tensor(sum(value.numel() for key, value in ema.state_dict().items() if "%[" in key))
+    assert held < (total := sum(parameter.numel() for parameter in Awkward().parameters()))
+    dist.all_reduce(held)
+    assert held == total
+    states = [None] * dist.get_world_size()
+    dist.all_gather_object(states, ema.state_dict())
+    ema.load_state_dict(states[dist.get_rank()])
+    with pytest.raises(ValueError, match="shard of another rank"):
+        ema.load_state_dict(states[dist.get_rank() - 1])
+    with pytest.raises(RuntimeError, match=rf"{engine}.*swapped"):
+        ema(X)
+    with pytest.raises(TypeError, match=rf"{engine}.*not its parameters"):
+        EMAPytree(run.model.parameters())
+    ema.copy_to()
+    same(run.gathered(), ema.weights(gather=True))
+
+
 def fsdp1(folder):
+    mixed = MixedPrecision(param_dtype=torch.bfloat16, buffer_dtype=torch.float32)
     for use_orig_params in (False, True):
-        model = FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
-        with pytest.raises(TypeError, match=r"FSDP1.*fully_shard"):
-            EMAPytree(model)
+        build = functools.partial(Fsdp1Run, use_orig_params=use_orig_params)
+        check_engine(functools.partial(build, torch.bfloat16), folder, trainable_only=True)
+        check_engine(functools.partial(build, mixed_precision=mixed), folder)
+        for strategy in (ShardingStrategy.NO_SHARD, ShardingStrategy.SHARD_GRAD_OP):
+            check_engine(functools.partial(build, sharding_strategy=strategy), folder)
+        run, ema = check_engine(build, folder)
+        check_flat_shards(run, ema, "FSDP1")
+        with pytest.raises(TypeError, match=r"FSDP1.*not a module inside"):
+            EMAPytree(run.model.module)
+        with FullyShardedDataParallel.summon_full_params(run.model), pytest.raises(RuntimeError, match="summon"):
+            ema.copy_to()
+
+
+def fsdp1_hybrid(folder):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    groups = mesh.get_group("shard"), mesh.get_group("replicate")
+    check_engine(lambda: Fsdp1Run(sharding_strategy=ShardingStrategy.HYBRID_SHARD, process_group=groups), folder)
+
+
+def fsdp1_loads_what_other_ranks_saved(folder):
+    ema, single = EMAPytree(Fsdp1Run().model, schedule=0.7), EMAPytree(Awkward(), schedule=0.7)
+    for each in (ema, single):
+        each.load(folder / "ema.safetensors")
+    same(ema.weights(gather=True), single.weights())
+    assert ema.step == 4
+
+
+def fsdp1_channels_last_and_snapshots(folder):
+    torch.manual_seed(0)
+    conv = nn.Conv2d(3, 5, 2).to(memory_format=torch.channels_last)
+    before, model = copied(conv), FullyShardedDataParallel(conv, device_id=torch.device("cpu"))
+    ema = started(model)
+    same(ema.weights(gather=True), before)
+    ema.load_weights(after := {key: value + 1 for key, value in before.items()})
+    ema.copy_to()
+    same(model, after)
+    trackers = [
+        train(PostHocEMA(tree, folder / f"flat{name}", snapshot_every=2, write=write))
+        for name, tree, write in [
+            ("", FullyShardedDataParallel(mlp(), device_id=torch.device("cpu")), None),
+            (dist.get_rank(), mlp(), True),
+        ]
+    ]
+    dist.barrier()
+    close(*(tracker.synthesize(0.1) for tracker in trackers))
 
 
 def snapshots(folder):
@@ -193,14 +345,27 @@ def snapshots(folder):
         tracker.load_state_dict(tracker.state_dict())
 
 
-if __name__ == "__main__":
+def main(checks):
+    """Run the checks named on the command line, as one rank."""
     rank, ranks, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     warnings.filterwarnings("error", "emapytree")
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / f"store{ranks}"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=datetime.timedelta(seconds=90))
     for check in sys.argv[4:]:
-        globals()[check](folder)
-        print(check, flush=True)
+        checks[check](folder)
+        print(f"\n{check}", flush=True)
     dist.barrier()
     dist.destroy_process_group()
+
+
+def launch(count, folder, *checks, module="ranks", **environment):
+    code = f"import ranks, {module}; ranks.main(vars({module}))"
+    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "OMP_NUM_THREADS": "1", **environment}
+    with ThreadPoolExecutor(count) as pool:
+        runs = [pool.submit(python, code, n, count, folder, *checks, timeout=480, **environment) for n in range(count)]
+    # The rank that failed first takes the others down, so every error is shown.
+    assert not (errors := [str(run.exception()) for run in runs if run.exception()]), "\n".join(errors)
+    for run in runs:
+        assert [line for line in run.result().splitlines() if line in checks] == list(checks)

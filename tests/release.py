@@ -67,7 +67,7 @@ def averages():
     }
 
 
-def fit_lightning(steps, checkpoint=None):
+def fit_lightning(steps, checkpoint=None, callback=None):
     import lightning.pytorch as pl
 
     from emapytree.lightning import EMACallback
@@ -83,7 +83,7 @@ def fit_lightning(steps, checkpoint=None):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    callback = EMACallback(schedule=Constant(0.5))
+    callback = callback or EMACallback(schedule=Constant(0.5))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = pl.Trainer(max_epochs=steps, callbacks=[callback], accelerator="cpu", enable_checkpointing=False, **quiet)
     trainer.fit(Module(), torch.utils.data.DataLoader(X, 4), ckpt_path=checkpoint)
@@ -99,12 +99,12 @@ class Regression(nn.Module):
         return {"loss": (self.net(x) - 1).square().mean()}
 
 
-def fit_trainer(folder, checkpoint=None):
+def fit_trainer(folder, checkpoint=None, callback=None):
     from transformers import Trainer, TrainingArguments
 
     from emapytree.huggingface import EMACallback
 
-    callback = EMACallback(schedule=Constant(0.5))
+    callback = callback or EMACallback(schedule=Constant(0.5))
     options = {"optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "report_to": [], "disable_tqdm": True}
     arguments = TrainingArguments(str(folder), max_steps=6, save_steps=3, **options)
     Trainer(Regression(), arguments, train_dataset=[{"x": row} for row in X], callbacks=[callback]).train(checkpoint)

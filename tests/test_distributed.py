@@ -1,32 +1,31 @@
-"""Real gloo processes on loopback. The checks themselves are in ranks.py."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""Real gloo processes on loopback. The checks themselves are in ranks.py and trainers.py."""
 
 import pytest
 
-from helpers import python
+import ranks
+from ranks import launch
 
-TWO = ["fsdp", "offload_and_overlap", "tensor_parallel", "sharded_teacher", "full_state_into_shards", "ddp", "fsdp1"]
-
-
-def launch(count, folder, *checks):
-    code = "import runpy; runpy.run_module('ranks', run_name='__main__')"
-    with ThreadPoolExecutor(count) as pool:
-        runs = [pool.submit(python, code, rank, count, folder, *checks) for rank in range(count)]
-    # The rank that failed first takes the others down, so every error is shown.
-    assert not (errors := [str(run.exception()) for run in runs if run.exception()]), "\n".join(errors)
-    for run in runs:
-        assert [line for line in run.result().splitlines() if line in checks] == list(checks)
+DTENSORS = ["fsdp", "offload_and_overlap", "tensor_parallel", "sharded_teacher", "full_state_into_shards"]
 
 
 def test_two_ranks_agree_with_a_single_process(tmp_path):
-    launch(2, tmp_path, *TWO, "snapshots")
+    launch(2, tmp_path, *DTENSORS, "foreign_shard", "ddp", "snapshots")
+
+
+def test_fsdp1_agrees_with_the_average_of_its_gathered_weights(tmp_path):
+    launch(2, tmp_path, "fsdp1", "fsdp1_channels_last_and_snapshots")
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_four_ranks_and_a_checkpoint_that_loads_on_three_and_on_one(tmp_path):
-    import ranks
-
-    launch(4, tmp_path, "hsdp", "nonfinite", "save")
-    launch(3, tmp_path, "load")
+    launch(4, tmp_path, "hsdp", "nonfinite", "save", "fsdp1_hybrid")
+    launch(3, tmp_path, "load", "fsdp1_loads_what_other_ranks_saved")
     ranks.load(tmp_path, build=ranks.mlp)
+
+
+def test_lightning_resumes_and_ships_under_fsdp(tmp_path):
+    launch(2, tmp_path, "lightning_fsdp2", "lightning_fsdp1", module="trainers")
+
+
+def test_the_trainer_resumes_and_ships_under_fsdp(tmp_path):
+    launch(2, tmp_path, "trainer_fsdp", module="trainers")

@@ -1,14 +1,19 @@
+import functools
 import importlib
+import inspect
 import warnings
 
 import pytest
 import torch
+from safetensors.torch import load_model, save_model
 from torch import nn
 from torch.utils.data import DataLoader
 
+from emapytree import EMAPytree
 from emapytree.lightning import EMACallback, averaged_weights
 from emapytree.schedules import Constant
 
+import layers
 from helpers import Reference, close, copied, python, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
@@ -126,7 +131,8 @@ def test_a_checkpoint_at_any_moment_has_both_sets_of_weights(pl, moment, tmp_pat
     hooks = {hook: lambda _, run, *rest: run.save_checkpoint(path, weights_only=moment == "weights only")}
     if moment == "on_exception":
         hooks["on_validation_batch_start"] = lambda *_: 1 / 0
-    run, _ = trainer(pl, reference, type("Saver", (pl.Callback,), hooks)())
+    callback = EMACallback(schedule=0.5, save_average=False)
+    run, _ = trainer(pl, reference, type("Saver", (pl.Callback,), hooks)(), ema=callback)
     try:
         run.fit(model, data(), data(1))
     except ZeroDivisionError:
@@ -203,7 +209,7 @@ def test_a_checkpoint_without_an_average_starts_from_its_weights(pl, weights_onl
 def test_one_compiled_submodule_is_tracked_and_exported_under_the_models_keys(pl, tmp_path):
     model = module(pl)
     model.net = torch.compile(model.net, backend="eager")
-    run, callback = trainer(pl, ema=EMACallback(submodule="net", schedule=Constant(0.5)))
+    run, callback = trainer(pl, ema=EMACallback(submodule="net", schedule=Constant(0.5), save_average=False))
     run.fit(model, data(), data(1))
     run.save_checkpoint(tmp_path / "last.ckpt")
     expected = {**copied(model), **{f"net._orig_mod.{key}": value for key, value in callback.ema.weights().items()}}
@@ -214,6 +220,205 @@ def test_one_compiled_submodule_is_tracked_and_exported_under_the_models_keys(pl
 def test_a_misspelt_option_fails_at_once():
     with pytest.raises(TypeError, match="decay"):
         EMACallback(decay=0.9)
+
+
+def test_the_signature_has_every_option_of_the_average():
+    assert inspect.signature(EMAPytree).parameters.keys() - inspect.signature(EMACallback).parameters.keys() == {
+        "pytree"
+    }
+    options = {"beta": 0.9, "dtype": "float64", "rules": {"a": "copy"}, "overlap": True, "update_every": 1}
+    assert EMACallback(name="a", submodule="net", **options).options == options
+
+
+@pytest.fixture
+def lightning():
+    """Where the two packages cannot differ, one is enough."""
+    return importlib.import_module("lightning.pytorch")
+
+
+def shipping(**options):
+    return EMACallback(schedule=0.5, save_average=True, **options)
+
+
+@pytest.mark.parametrize("submodule", ["", "net"])
+def test_a_shipped_checkpoint_loads_as_the_average_and_resumes_with_the_raw_weights(pl, submodule, tmp_path):
+    savers = [
+        pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=10, save_top_k=-1),
+        pl.callbacks.ModelCheckpoint(tmp_path, "weights", save_weights_only=True, enable_version_counter=False),
+    ]
+    model = module(pl)
+    run, whole = trainer(pl, *savers, ema=shipping(submodule=submodule), max_epochs=2, enable_checkpointing=True)
+    run.fit(model, data(), data(1))
+    assert not torch.equal(model.seen[-1]["net.weight"], model.net.weight)
+    for file in ("step=20.ckpt", "weights.ckpt"):
+        same(type(model).load_from_checkpoint(tmp_path / file), model.seen[-1])
+    same(averaged_weights(tmp_path / "step=20.ckpt"), model.seen[-1])
+    for save_average in (True, False):
+        resumed = EMACallback(schedule=0.5, save_average=save_average, submodule=submodule)
+        trainer(pl, ema=resumed, max_epochs=2)[0].fit(again := module(pl), data(), ckpt_path=tmp_path / "step=10.ckpt")
+        same(again, model)
+        same(resumed.ema, whole.ema)
+
+
+def test_a_shipped_checkpoint_can_be_written_during_validation_and_during_the_warm_up(lightning, tmp_path):
+    class Saver(lightning.Callback):
+        def on_validation_batch_start(self, run, *_):
+            run.save_checkpoint(tmp_path / f"{run.global_step}.ckpt")
+
+    model = module(lightning)
+    run, callback = trainer(lightning, Saver(), ema=shipping(update_after_step=13), max_epochs=2)
+    run.fit(model, data(), data(1))
+    early, late = (torch.load(tmp_path / f"{step}.ckpt") for step in (10, 20))
+    same(early["state_dict"], model.seen[0])
+    same(late["state_dict"], callback.ema.weights())
+    same(late["state_dict"], model.seen[1])
+    same(late["callbacks"]["emapytree"]["raw"], model)
+
+
+def test_saving_raw_what_was_scored_on_its_average_warns_once(lightning, tmp_path):
+    run, callback = trainer(lightning)
+    run.fit(model := module(lightning), data())
+    run.save_checkpoint(tmp_path / "unscored.ckpt")
+    run.validate(model, data(1))
+    with callback.ema.swapped():
+        run.save_checkpoint(tmp_path / "by hand.ckpt", weights_only=True)
+    with pytest.warns(UserWarning, match="saved with its raw weights.*save_average=True"):
+        run.save_checkpoint(tmp_path / "scored.ckpt")
+    run.save_checkpoint(tmp_path / "again.ckpt")
+    same(torch.load(tmp_path / "scored.ckpt")["state_dict"], model)
+
+
+@pytest.mark.parametrize(
+    ("fast", "slow", "evaluated"),
+    [
+        ({"save_average": False}, {}, "fast"),
+        ({"validate_original_weights": True}, {"save_average": False}, "slow"),
+        ({}, {"save_average": True}, "slow"),
+    ],
+)
+def test_several_averages_are_kept_apart_and_one_is_evaluated(lightning, fast, slow, evaluated, tmp_path):
+    def fit(epochs, resume=None):
+        both = [EMACallback(name="fast", schedule=0.5, **fast), EMACallback(name="slow", schedule=0.9, **slow)]
+        references = [recorder(lightning), recorder(lightning)]
+        references[1].decay = 0.9
+        run, _ = trainer(lightning, *references, both[0], ema=both[1], max_epochs=epochs)
+        run.fit(model := module(lightning), data(), data(1), ckpt_path=resume)
+        run.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return model, both, references
+
+    model, both, references = fit(2)
+    for callback, reference in zip(both, references):
+        close(averaged_weights(tmp_path / "2.ckpt", name=callback.name), reference.values)
+    same(model.seen[-1], averaged_weights(tmp_path / "2.ckpt", name=evaluated))
+    same(model.seen[-1], averaged_weights(tmp_path / "2.ckpt"))
+    fit(1)
+    again, resumed, _ = fit(2, tmp_path / "1.ckpt")
+    same(again, model)
+    for callback, other in zip(both, resumed):
+        same(other.ema, callback.ema)
+    with pytest.raises(ValueError, match=r"no average named 'other'.*fast"):
+        averaged_weights(tmp_path / "2.ckpt", name="other")
+
+
+def test_callbacks_that_would_clash_are_refused(lightning):
+    with pytest.raises((ValueError, RuntimeError), match=r"own name=|state_key"):
+        trainer(lightning, EMACallback())[0].fit(module(lightning), data())
+    with pytest.raises(ValueError, match="only one"):
+        trainer(lightning, shipping(submodule="net"), ema=shipping())[0].fit(module(lightning), data())
+    with pytest.raises(ValueError, match="file names"):
+        EMACallback(name="a/b")
+
+
+@pytest.mark.parametrize("how", ["setup_optimizers", "lr_find"])
+def test_averaging_goes_on_after_the_optimizers_are_replaced(lightning, how, tmp_path):
+    class Replacing(lightning.callbacks.LearningRateFinder):
+        def on_fit_start(self, *_): ...
+
+        def on_train_epoch_start(self, run, model):
+            if run.current_epoch == 1:
+                self.lr_find(run, model) if how == "lr_find" else run.strategy.setup_optimizers(run)
+
+    reference, finder = recorder(lightning), Replacing(num_training_steps=12, update_attr=False, attr_name="lr")
+    run, callback = trainer(lightning, reference, finder, max_epochs=3, default_root_dir=tmp_path)
+    (model := module(lightning)).lr = 0.05
+    run.fit(model, data())
+    assert callback.ema.step == reference.count == run.global_step >= 20
+    close(callback.ema.weights(), reference.values)
+
+
+@pytest.mark.parametrize("finder", ["LearningRateFinder", "BatchSizeFinder"])
+def test_a_finder_is_neither_averaged_nor_reported(lightning, finder, tmp_path):
+    model, reference = module(lightning), recorder(lightning)
+    model.lr, model.batch_size, model.train_dataloader, model.val_dataloader = 0.05, 2, data, data
+    options = {"max_trials": 2} if finder == "BatchSizeFinder" else {"num_training_steps": 12, "update_attr": False}
+    finder = getattr(lightning.callbacks, finder)(**options)
+    run, callback = trainer(lightning, reference, finder, ema=shipping(), default_root_dir=tmp_path)
+    run.fit(model)
+    assert callback.ema.step == reference.count == 10
+    close(callback.ema.weights(), reference.values)
+
+
+def test_a_run_of_lightnings_own_averaging_is_taken_over(lightning, tmp_path):
+    theirs = functools.partial(lightning.callbacks.EMAWeightAveraging, decay=0.5)
+    saver = lightning.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    trainer(lightning, saver, ema=theirs(), max_epochs=2, enable_checkpointing=True)[0].fit(module(lightning), data())
+    run, callback = trainer(lightning, max_epochs=2)
+    run.fit(model := module(lightning), data(), ckpt_path=tmp_path / "step=10.ckpt")
+    last = torch.load(tmp_path / "step=20.ckpt")
+    same(model, last["current_model_state"])
+    close(callback.ema.weights(), last["state_dict"])
+    assert callback.ema.step == 20
+
+
+@pytest.mark.parametrize("options", [{"save_average": False}, {"save_average": True, "trainable_only": True}])
+@pytest.mark.parametrize("layer", layers.REACTING)
+def test_training_does_not_notice_with_layers_that_act_in_eval_mode(lightning, layer, options, tmp_path):
+    def fit(*callbacks):
+        model = module(lightning)
+        model.net = layers.around(layer)
+        model.validation_step = lambda batch, batch_idx=0: model.seen.append(model.net(batch))
+        model.on_validation_end = model.train  # Lightning itself only puts the `training` flags back.
+        saver = lightning.callbacks.ModelCheckpoint(tmp_path)
+        lightning.Trainer(max_epochs=3, callbacks=[*callbacks, saver], **QUIET).fit(model, data(3), data(1))
+        return model
+
+    model = fit(callback := EMACallback(schedule=0.5, **options))
+    same(model, fit())
+    average = {key[4:]: value for key, value in callback.ema.weights().items() if key.startswith("net.")}
+    torch.testing.assert_close(model.seen[-1], layers.output_with(layers.around(layer), average, next(iter(data(1)))))
+
+
+def test_fabrics_wrapper_is_left_out_of_the_paths(lightning):
+    fabric, model, reference = (
+        importlib.import_module("lightning.fabric").Fabric(accelerator="cpu"),
+        nn.Linear(3, 1),
+        Reference(),
+    )
+    wrapped, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    ema = EMAPytree(wrapped, schedule=0.5)
+    ema.attach(optimizer)
+    for _ in range(3):
+        fabric.backward(wrapped(layers.X).sum())
+        optimizer.step()
+        reference.update(model)
+    close(ema.weights(), reference.values)
+    torch.testing.assert_close(ema(layers.X), layers.output_with(nn.Linear(3, 1), ema.weights()))
+
+
+def test_a_module_with_a_teacher_beside_its_average_goes_into_safetensors(tmp_path):
+    def build():
+        parent = nn.ModuleDict({"student": nn.Linear(3, 1), "teacher": nn.Linear(3, 1)})
+        parent.ema = EMAPytree(parent.student, parent.teacher, schedule=0.5)
+        return parent
+
+    parent, other = build(), build()
+    for _ in range(2):
+        layers.step(parent.student)
+        parent.ema.update()
+    save_model(parent, tmp_path / "parent.safetensors")
+    load_model(other, tmp_path / "parent.safetensors")
+    same(other, parent)
+    assert other.ema.step == 2
 
 
 def two_processes(folder):

@@ -1,15 +1,17 @@
 import copy
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from emapytree import EMAOptimizer, EMAPytree
 from emapytree.schedules import Constant
 
-from helpers import Reference, close, copied, net, refused, same, started
+from helpers import Reference, close, copied, net, refused, same, started, without_garbage_collector
 
 X = torch.linspace(-1, 1, 12).reshape(4, 3)
 OPTIONS = {"schedule": Constant(0.5)}
@@ -91,6 +93,73 @@ def test_stepping_while_swapped_is_refused_before_the_step():
         train(model, optimizer)
     with pytest.raises(TypeError, match="optimizer must be"):
         ema.attach(model)
+
+
+class Shrinking:
+    """Like Lookahead, it writes the weights after its optimizer has stepped."""
+
+    def __init__(self, optimizer, attribute):
+        vars(self).update({attribute: optimizer}, param_groups=optimizer.param_groups, defaults={}, attribute=attribute)
+
+    def step(self, closure=None):
+        vars(self)[self.attribute].step(closure)
+        self.param_groups[0]["params"][0].detach().mul_(0.9)
+
+
+class ShrinkingOptimizer(Shrinking, torch.optim.Optimizer):
+    """Skips Optimizer.__init__, so torch runs no hooks for it."""
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("attribute", ["optimizer", "base"])
+@pytest.mark.parametrize(
+    ("kind", "scheduled"), [(Shrinking, ""), (ShrinkingOptimizer, "first"), (ShrinkingOptimizer, "last")]
+)
+def test_attach_to_a_wrapper_sees_the_weights_after_its_whole_step(kind, scheduled, attribute):
+    model, reference = nn.Linear(3, 1), Reference()
+    ema, wrapper = EMAPytree(model, **OPTIONS), kind(torch.optim.SGD(model.parameters(), 0.1), attribute)
+    scheduler = torch.optim.lr_scheduler.StepLR(wrapper, 1) if scheduled == "first" else None
+    with ema.attach(wrapper) as handle:
+        scheduler = torch.optim.lr_scheduler.StepLR(wrapper, 1) if scheduled == "last" else scheduler
+        assert ema.attach(wrapper) is handle
+        for _ in range(3):
+            train(model, wrapper)
+            reference.update(model)
+            if scheduler:
+                scheduler.step()
+    train(model, wrapper)
+    assert ema.step == 3
+    close(ema.weights(), reference.values)
+
+
+@pytest.mark.parametrize("attribute", ["optimizer", "base"])
+def test_an_attached_wrapper_pickles_and_is_freed_at_once(attribute):
+    model = nn.Linear(3, 1)
+    ema, wrapper = EMAPytree(model, **OPTIONS), Shrinking(torch.optim.SGD(model.parameters(), 0.1), attribute)
+    ema.attach(wrapper)
+    twin, other = pickle.loads(pickle.dumps((model, wrapper)))
+    train(twin, other)
+    assert ema.step == 0 and not torch.equal(twin.weight, model.weight)
+    with without_garbage_collector():
+        held = weakref.ref(ema)
+        del ema, wrapper
+        assert held() is None
+
+
+def test_what_cannot_be_hooked_is_told_to_call_update():
+    with pytest.raises(TypeError, match=r"is a object\. Call ema\.update\(\)"):
+        EMAPytree(net()).attach(object())
+
+
+def test_the_step_with_which_torch_creates_an_optimizers_state_does_not_count():
+    model, twin = net(), net()
+    ema, optimizer = EMAPytree(model, **OPTIONS), torch.optim.Adam(model.parameters())
+    ema.attach(optimizer)
+    weights, state = get_state_dict(twin, torch.optim.Adam(twin.parameters()))
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    assert optimizer.state and ema.step == 0
+    train(model, optimizer)
+    same(ema.weights(), model)
 
 
 def wrap(model, **options):

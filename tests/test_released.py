@@ -1,6 +1,5 @@
 """What a release wrote loads and continues, and what it offered is still accepted. release.py made the fixtures."""
 
-import importlib
 import inspect
 import json
 import pickle
@@ -64,10 +63,11 @@ def test_a_trainer_checkpoint_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("framework", ["lightning", "huggingface"])
-def test_a_pickled_callback_trains(framework, monkeypatch, tmp_path):
+def test_a_pickled_callback_trains(framework, tmp_path):
     callback = unpickled(f"{framework}-callback")
-    monkeypatch.setattr(importlib.import_module(f"emapytree.{framework}"), "EMACallback", lambda **_: callback)
-    release.fit_lightning(6) if framework == "lightning" else release.fit_trainer(tmp_path)
+    release.fit_lightning(6, None, callback) if framework == "lightning" else release.fit_trainer(
+        tmp_path, None, callback
+    )
     assert (callback.ema.step, callback.ema.update_every) == (6, 2)
 
 

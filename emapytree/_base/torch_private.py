@@ -4,9 +4,10 @@ Only `Average`'s overrides of `_apply`, `_save_to_state_dict` and `_load_from_st
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,8 +33,10 @@ inference_mode: Any = torch._C._InferenceMode
 
 # The dicts in a module's `vars` that hold its tensors and children.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-# Where torch.compile and activation checkpointing keep the real module.
-WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
+# Where torch.compile, activation checkpointing, FSDP1 and Lightning's Fabric keep the real module.
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
+# The module and the function that step an optimizer only to create its state.
+DUMMY_STEP = ("torch.distributed.checkpoint.state_dict", "_init_optim_state")
 # Where a quantized layer keeps its weights, in an opaque object.
 PACKED_PARAMETERS = "_packed_params"
 
@@ -89,6 +92,12 @@ def convert_own_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) 
     module._apply(convert, recurse=False)
 
 
+def runs_step_hooks(optimizer: Any) -> bool:
+    """False too for a subclass of Optimizer that has skipped its `__init__`, as wrappers do."""
+    has_hooks = isinstance(optimizer, torch.optim.Optimizer) and "_optimizer_step_post_hooks" in vars(optimizer)
+    return has_hooks and getattr(type(optimizer).step, "hooked", False)
+
+
 def library() -> ctypes.CDLL:
     """torch's extension module, through which its C functions and its OpenMP runtime are found."""
     return ctypes.CDLL(torch._C.__file__)
@@ -116,7 +125,103 @@ def make_dtensor(shard: Tensor, mesh: Any, placements: tuple[Any, ...], shape: t
 
 
 def is_fsdp1_parameter(tensor: Tensor) -> bool:
-    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
+    """Whether this is a flat parameter, or a parameter or view that stands for a part of one."""
+    with without_subclasses():
+        return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor._base, "_is_flat_param")
+
+
+def is_fsdp1_module(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
+
+
+def fsdp1_attributes(module: nn.Module) -> dict[str, Tensor]:
+    """Without `use_orig_params`, FSDP1 turns a module's parameters into plain attributes. They are among these."""
+    if vars(module).get("_fsdp_use_orig_params", True):
+        return {}
+    return {key: value for key, value in vars(module).items() if isinstance(value, Tensor)}
+
+
+class Fsdp1Piece(NamedTuple):
+    """One parameter, of which this rank has the elements from `start` to `stop`, at `offset` in its flat shard."""
+
+    shown: list[Tensor]  # What stands in the model now, under each of its names.
+    original: Tensor
+    shape: torch.Size
+    strides: tuple[int, ...] | None
+    start: int
+    stop: int
+    offset: int
+
+
+class Fsdp1Flat(NamedTuple):
+    """The flat parameter of an FSDP1 wrapper."""
+
+    parameter: Tensor
+    shard: Tensor
+    pieces: list[Fsdp1Piece]
+    device: torch.device
+    group: Any
+    replicas: Any
+    is_tensor_parallel: bool
+
+
+def _fsdp1_shard(flat: Any) -> Tensor:
+    return getattr(flat, "_local_shard", flat)  # type: ignore[no-any-return]  # The first forward pass sets it.
+
+
+def fsdp1_flat(wrapper: Any) -> Fsdp1Flat | None:
+    """None if the wrapper has no parameters of its own."""
+    handle = wrapper._handle
+    if handle is None:
+        return None
+    flat, pieces = handle.flat_param, {}
+    contiguities = getattr(flat, "_contiguities", None)
+    for index, (info, part) in enumerate(zip(flat._param_infos, flat._shard_param_infos)):
+        span = (part.intra_param_start_idx, part.intra_param_end_idx + 1) if part.in_shard else (0, 0)
+        pieces[info.module, info.param_name] = Fsdp1Piece(
+            [getattr(info.module, info.param_name)],
+            flat._params[index] if flat._params else flat,
+            flat._shapes[index],
+            tuple(flat._strides[index]) if contiguities and not contiguities[index] else None,
+            *span,
+            part.offset_in_shard or 0,
+        )
+    for tied in flat._shared_param_infos:
+        pieces[tied.prim_module, tied.prim_param_name].shown.append(getattr(tied.module, tied.param_name))
+    groups = handle.process_group, getattr(wrapper, "_inter_node_pg", None)
+    extended = any(extension is not None for extension in flat._param_extensions)
+    group, replicas = groups if handle.uses_sharded_strategy else (None, groups[0])
+    return Fsdp1Flat(flat, _fsdp1_shard(flat), list(pieces.values()), handle.device, group, replicas, extended)
+
+
+def fsdp1_fingerprint(wrapper: Any) -> tuple[Any, ...]:
+    if wrapper._handle is None:
+        return ()
+    flat = wrapper._handle.flat_param
+    return _fsdp1_shard(flat).data_ptr(), *(parameter.requires_grad for parameter in flat._params or [flat])
+
+
+def fsdp1_is_summoned(wrapper: Any) -> bool:
+    return wrapper._handle is not None and wrapper._handle._training_state.name == "SUMMON_FULL_PARAMS"
+
+
+def fsdp1_free_gathered(wrapper: Any) -> None:
+    """After a forward pass the root keeps its gathered parameter, and would use it again."""
+    from torch.distributed.utils import _free_storage
+
+    handle = wrapper._handle
+    if handle is None or not hasattr(handle.flat_param, "_full_param_padded"):
+        return
+    buffers = [
+        getattr(handle.flat_param, name, None) for name in ("_full_param_padded", "_full_prec_full_param_padded")
+    ]
+    if held := [buffer for buffer in buffers if buffer is not None and buffer.untyped_storage().nbytes()]:
+        with torch.inference_mode(False), torch.no_grad():
+            handle.reshard(True)
+        handle._prefetched = False
+        for buffer in held:
+            _free_storage(buffer)
 
 
 def is_fsdp2_module(module: nn.Module) -> bool:

@@ -43,6 +43,8 @@ class Guard:
                     if leaves.is_inspectable(inner := sharding.local(leaf)):
                         self._tensors.append(inner)
         self._fingerprints = list(map(leaves.fingerprint, self._wrappers))
+        adapters = [(adapter, adapter.fingerprint()) for walk in walks for adapter in walk.adapters]
+        self._adapters = [(adapter, before) for adapter, before in adapters if before is not None]
         self._private = list(private)
         self._probe: Any = None
         self._only_probe = False
@@ -73,6 +75,8 @@ class Guard:
             if now is None or now.keys != node.keys or not all(map(is_, now.children, node.children)):
                 return False
         if self._wrappers and list(map(leaves.fingerprint, self._wrappers)) != self._fingerprints:
+            return False
+        if self._adapters and any(adapter.fingerprint() != before for adapter, before in self._adapters):
             return False
         if self._probe:
             return bool(self._probe.is_valid())

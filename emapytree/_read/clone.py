@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._base import memory, torch_private
 from .._base.errors import name
-from .._tree import leaves, references, sharding
+from .._tree import leaves, references
 from .._tree.walk import SkippedByWalk, Walk, wrapped_child
 
 _REMEDY = "Evaluate inside `with ema.swapped():`, or pass a second model as ema_pytree."
@@ -24,8 +24,8 @@ def clone(prefix: str, module: nn.Module, given: Mapping[str, Any], unstored: se
     The copy is in the module's own mode, and cannot run a live leaf unless that is `unstored`.
     """
     own, what = Walk(module), f"The module at {name(prefix[:-1])}"
-    if sharding.gathering(part for _, part in own.modules):
-        raise RuntimeError(f"{what} is sharded by FSDP2, so it cannot be copied. {_REMEDY}")
+    if own.adapters:
+        raise RuntimeError(f"{what} is sharded by {own.adapters[0].engine}, so it cannot be copied. {_REMEDY}")
     pairs = [(leaf, given[prefix + path]) for path, leaf in (own.leaves | own.non_persistent).items()]
     live = {id(leaf): prefix + path for path, leaf in own.leaves.items() if prefix + path not in unstored}
 

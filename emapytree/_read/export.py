@@ -33,7 +33,7 @@ def weights(walk: Walk, store: Store, dtype: torch.dtype | None, gather: bool) -
             seen.add(id(leaf))
         else:
             continue
-        tensor = tensor.to(_wanted(dtype, leaf, live), copy=must_copy)
+        tensor = sharding.like(tensor, tensor.to(_wanted(dtype, leaf, live), copy=must_copy))
         result[path] = sharding.full(tensor) if gather else tensor
     return {**result, **_extra_state(walk)}
 
@@ -45,7 +45,7 @@ def _wanted(dtype: torch.dtype | None, leaf: Any, live: torch.dtype) -> torch.dt
 def shared(path: str, leaf: Any) -> Tensor:
     """A shared leaf as files want it."""
     if leaves.is_inspectable(leaf):
-        return plain(leaf).contiguous()
+        return sharding.like(leaf, plain(leaf).contiguous())
     return (leaf if isinstance(leaf, Tensor) else leaves.as_tensor(path, leaf)).detach()
 
 

@@ -1,6 +1,7 @@
 """A store and its clock as a flat dict of tensors. docs/checkpoints.md describes the format."""
 
 import json
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from .._base import errors
 from .._base.errors import name, names
 from .._tree import sharding
 from .._tree.leaves import category
+from .._tree.walk import path_of_key
 from .clock import COUNTERS, Clock
 from .store import Slot, Store
 
@@ -25,9 +27,19 @@ def key(path: str, index: int = 0) -> str:
     return f"average{index or ''}/" + path.replace("%", "%25").replace("/", "%2F").replace(".", "/")
 
 
+def part(slot: Slot) -> str:
+    """What follows the key of a shard that is a plain tensor. No rank can then take another's for its own."""
+    which = slot.spec.sharding.part if slot.spec.sharding else ""
+    return which and f"%{which}"
+
+
+def whole_key(key: str) -> str:
+    return key.partition("%[")[0]
+
+
 def parse(key: str) -> tuple[int, str]:
     """The inverse of `key`."""
-    head, _, path = key.partition("/")
+    head, _, path = whole_key(key).partition("/")
     return int(head.removeprefix("average") or 0), path.replace("/", ".").replace("%2F", "/").replace("%25", "%")
 
 
@@ -55,11 +67,17 @@ def save(store: Store, clock: Clock, settings: Mapping[str, str]) -> dict[str, T
     copies = []
     for slot in store.slots:
         for index, tensor in enumerate(slot.tensors):
-            exported = state[key(slot.paths[0], index)] = slot.exported(index)
+            exported = state[key(slot.paths[0], index) + part(slot)] = slot.exported(index)
             if not tensor.is_contiguous():
                 copies.append((tensor, sharding.local(exported)))
     store.copies_handed_out = copies
     return state
+
+
+def gathered(state: Mapping[str, Tensor], keep: bool) -> dict[str, Tensor]:
+    """A state with full tensors, on the CPU. A collective, in which a rank that does not `keep` gets nothing."""
+    whole = ((whole_key(key), sharding.full(value)) for key, value in state.items())
+    return {key: value.cpu() for key, value in whole if keep}
 
 
 class Loaded(NamedTuple):
@@ -100,6 +118,7 @@ def check(state: Mapping[str, Any], store: Store, settings: Mapping[str, str]) -
         if saved.get(setting) != value
     }
 
+    state, shards = _under_own_keys(state, store)
     targets, expected = [], {"format_version", "settings", *COUNTERS}
     for slot in store.slots:
         for index in range(len(slot.tensors)):
@@ -109,12 +128,39 @@ def check(state: Mapping[str, Any], store: Store, settings: Mapping[str, str]) -
     if mismatch := errors.difference(map(str, state), expected):
         paths = mismatch.replace("'average/", "'").replace("/", ".")
         raise ValueError(f"The checkpoint does not match this average: it {paths}. {_SAME_MODEL}")
-    writes = [(slot, index, fitted(slot, values)) for slot, index, values in targets]
+    writes = [(slot, index, fitted(slot, values, slot in shards)) for slot, index, values in targets]
     for slot, index, value in writes:
         tensor = slot.tensors[index]
         if slot.rule == "average" and value.element_size() > tensor.element_size() and "dtype" not in changed:
             changed["dtype"] = f"{name(slot.paths[0])} is {value.dtype} in the checkpoint, but {tensor.dtype} here"
     return Loaded(writes, clock, changed)
+
+
+def _under_own_keys(state: Mapping[str, Any], store: Store) -> tuple[dict[str, Any], set[Slot]]:
+    """The state with each average under `key`, and the slots for which it has this rank's shard as a plain tensor."""
+    renamed, shards = {}, set()
+    for given, value in state.items():
+        if isinstance(given, str) and re.match(r"average\d*/", given):
+            index, path = parse(given)
+            # Release 0.1 had the wrappers of Fabric and DeepSpeed in its paths.
+            paths = (path, path_of_key(path), path_of_key(path).removeprefix("module."))
+            path = next((path for path in paths if path in store.by_path), path)
+            slot, which = store.by_path.get(path), given.removeprefix(whole_key(given))
+            if slot and which:
+                if which != part(slot):
+                    raise _foreign_shard(path)
+                shards.add(slot)
+            if slot and key(path, index) not in state:
+                given = key(path, index)
+        renamed[given] = value
+    return renamed, shards
+
+
+def _foreign_shard(path: str) -> ValueError:
+    return ValueError(
+        f"{name(path)} in the checkpoint is the shard of another rank, or of another number of ranks: state_dict() "
+        f"holds only one rank's part. Write checkpoints with ema.save(), or with torch.distributed.checkpoint."
+    )
 
 
 def check_weights(weights: Mapping[str, Any], store: Store) -> list[tuple[Slot, int, Tensor]]:
@@ -139,23 +185,31 @@ def _counter(state: Mapping[str, Any], counter: str) -> int:
     return int(value)
 
 
-def fitted(slot: Slot, values: Mapping[str, Any]) -> Tensor:
+def fitted(slot: Slot, values: Mapping[str, Any], is_shard: bool = False) -> Tensor:
     """This rank's part of a saved leaf, given under one or more of its paths, checked against its slot."""
     parts = []
     for path, value in values.items():
         what, spread = f"{name(path)} in the checkpoint", slot.spec.sharding
         if not isinstance(value, Tensor) or value.is_meta or value.layout != torch.strided:
             raise TypeError(f"{what} is not a dense tensor with values. Load the state as it was saved.")
-        shape = spread.shape if spread else slot.spec.shape
+        given = sharding.layout_of(value)
+        if given and given != spread:
+            raise ValueError(
+                f"{what} is sharded differently. Move it with ema.save() and ema.load(), or with "
+                f"torch.distributed.checkpoint."
+            )
+        is_dtensor = isinstance(given, sharding.Sharding)
+        if is_dtensor and (given.position(), sharding.local(value).shape) != (spread.position(), slot.spec.shape):  # type: ignore[union-attr]
+            raise _foreign_shard(path)
+        whole = None if given or is_shard else spread  # The layout by which the value has yet to be cut.
+        shape = spread.shape if spread and (whole or is_dtensor) else slot.spec.shape
         if value.shape != shape and (slot.rule != "copy" or spread):
             raise ValueError(
                 f"{what} has shape {tuple(value.shape)}, but its average has {tuple(shape)}. {_SAME_MODEL}"
             )
         if category(value.dtype) != category(slot.spec.dtype):
             raise TypeError(f"{what} has dtype {value.dtype}, but the leaf has {slot.spec.dtype}. {_SAME_MODEL}")
-        if sharding.is_dtensor(value) and sharding.Sharding.of(value) != spread:
-            raise ValueError(f"{what} is sharded differently. Load it with torch.distributed.checkpoint.")
-        parts.append(spread.cut(value) if spread and not sharding.is_dtensor(value) else sharding.local(value))
+        parts.append(whole.cut(value) if whole else sharding.local(value))
     if not all(torch.allclose(part.to(parts[0]), parts[0], 0, 0, equal_nan=True) for part in parts[1:]):
         raise ValueError(f"{names(values)} are tied here, but differ in the checkpoint. {_SAME_MODEL}")
     return parts[0]

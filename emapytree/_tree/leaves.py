@@ -14,7 +14,7 @@ from .._base import memory, torch_private
 from .._base.errors import name
 from .._base.protection import Protected, plain
 from .containers import NAMESPACE
-from .sharding import Sharding, is_dtensor, local
+from .sharding import Layout, Sharding, hidden_by, is_dtensor, layout_of, local
 
 PLAIN = (Tensor, nn.Parameter, Protected)
 CPU = torch.device("cpu")
@@ -22,12 +22,12 @@ SHARE_IT = "To leave it out of the average, give it the rule 'share'."
 
 
 class Spec(NamedTuple):
-    """What is known of a leaf without reading its values. A DTensor's shape is that of the local shard."""
+    """What is known of a leaf without reading its values. A sharded leaf's shape is that of this rank's shard."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    sharding: Sharding | None = None
+    sharding: Layout | None = None
 
 
 def is_jax(value: Any) -> bool:
@@ -65,11 +65,9 @@ def category(dtype: torch.dtype) -> Literal["complex", "float", "integer"]:
 def describe(path: str, leaf: Any) -> Spec:
     """Refuses, by name, every leaf that cannot be averaged."""
     if isinstance(leaf, Tensor):
-        sharding = None
-        if is_dtensor(leaf):
-            sharding, leaf = Sharding.of(leaf), local(leaf)
-            if any(placement.is_partial() for placement in sharding.placements):
-                raise ValueError(f"{name(path)} is a DTensor with a pending reduction. Redistribute it first.")
+        sharding, leaf = layout_of(leaf), local(leaf)
+        if isinstance(sharding, Sharding) and any(placement.is_partial() for placement in sharding.placements):
+            raise ValueError(f"{name(path)} is a DTensor with a pending reduction. Redistribute it first.")
         _check_tensor(path, leaf)
         return Spec(leaf.shape, leaf.dtype, leaf.device, sharding)
     if not is_array(leaf):
@@ -107,11 +105,10 @@ def has_memory(leaf: Any) -> bool:
 def _check_tensor(path: str, tensor: Tensor) -> None:
     if isinstance(tensor, memory.LAZY):
         raise ValueError(f"{name(path)} belongs to a lazy module. Run one forward pass first.")
-    if hasattr(tensor, "ds_id") or torch_private.is_fsdp1_parameter(tensor):
-        wrapper = "DeepSpeed ZeRO-3" if hasattr(tensor, "ds_id") else "FSDP1"
+    if engine := hidden_by(tensor):
         raise TypeError(
-            f"{name(path)} is partitioned by {wrapper}, whose shards cannot be matched by path. Shard "
-            f"with FSDP2 (torch.distributed.fsdp.fully_shard), or keep the parameters whole (DDP, ZeRO-2)."
+            f"{name(path)} is partitioned by {engine}, and the module that has its shard is not in the tree. Average "
+            f"the model and not its parameters; under FSDP1, a FullyShardedDataParallel and not a module inside one."
         )
     if tensor.is_meta:
         raise ValueError(f"{name(path)} is on the meta device and has no values. Materialise the model first.")
@@ -130,8 +127,8 @@ def _check_tensor(path: str, tensor: Tensor) -> None:
         raise TypeError(f"{name(path)} is traced by torch.func. Use emapytree.functional inside transforms.")
     if not memory.is_backed(tensor):
         raise RuntimeError(
-            f"The storage of {name(path)} was freed or shrunk, as FSDP1 and DeepSpeed ZeRO-3 do between "
-            f"steps. Call while the tensor has its values, or shard with FSDP2."
+            f"The storage of {name(path)} was freed or shrunk, as sharding engines do between steps. Call while "
+            f"the tensor has its values, or average the sharded model itself."
         )
 
 

@@ -1,5 +1,6 @@
 """Any tree to `{path: leaf}`, and back."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -18,6 +19,7 @@ from .leaves import is_array
 
 MAX_DEPTH = 100
 MAX_ITEMS = 1_000_000  # Of one iterator.
+FABRIC_ORIGINAL = "_original_module"  # Fabric's wrapper has the model a second time under this name.
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 
 # Iterators met inside a tree, by id, with their items. The owner of the tree keeps this between walks.
@@ -48,15 +50,17 @@ def materialize(tree: Any, path: str = "") -> Any:
 
 
 def wrapped_child(module: nn.Module) -> str | None:
-    """The name under which torch.compile, DDP or activation checkpointing keeps the real module."""
+    """The name under which a wrapper, such as torch.compile's, DDP or FSDP1, keeps the real module."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "module"
+    if isinstance(module, getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())):
         return "module"
     children = torch_private.module_tables(module)[2]
     return next((key for key in WRAPPED_CHILDREN if key in children), None)
 
 
 def path_of_key(key: str) -> str:
-    """A `state_dict()` key less the segments that torch.compile and activation checkpointing add."""
+    """A `state_dict()` key less the segments that wrappers such as torch.compile's add."""
     return ".".join(part for part in key.split(".") if part not in WRAPPED_CHILDREN)
 
 
@@ -78,13 +82,15 @@ class Walk:
         self.sequences: list[tuple[Any, list[Any]]] = []  # Each with its items.
         self.nodes: list[tuple[Any, containers.Node]] = []
         self.watchable = True
-        self._true_leaves: dict[int, Tensor] = {}
+        self.adapters: list[sharding.Adapter] = []
+        self._shards: dict[int, Tensor | None] = {}  # By the id of what stands for each in the model.
         self._in_module = False
         self._visit(tree, "", set())
 
     def _visit(self, value: Any, prefix: str, ancestors: set[int]) -> None:
         if isinstance(value, Tensor):
-            return self._add(prefix[:-1], self._true_leaves.get(id(value), value))
+            leaf = self._shards.get(id(value), value)
+            return None if leaf is None else self._add(prefix[:-1], leaf)
         if type(value) in SCALARS or isinstance(value, SkippedByWalk):
             return None
         if is_array(value):
@@ -135,7 +141,10 @@ class Walk:
         return containers.expand(value)
 
     def _module_children(self, module: Any, prefix: str) -> list[tuple[str, Any]]:
-        self._true_leaves.update(sharding.true_leaves(module))
+        for adapter in sharding.gathering([module]):
+            self.adapters.append(adapter)
+            for shown, shard in adapter.shards(f"The module at {name(prefix[:-1])}").items():
+                self._shards.setdefault(shown, shard)  # A tied parameter stays one object.
         self.modules.append((prefix, module))
         parameters, buffers, modules = tables = torch_private.module_tables(module)
         if isinstance(module, torch.jit.ScriptModule):
@@ -148,8 +157,12 @@ class Walk:
             self.non_persistent.update((prefix + key, value) for key, value in kept)
         inner = wrapped_child(module) if len(modules) else None
         children = [(f"{key}.", value) for key, value in parameters.items()]
+        for key, value in torch_private.fsdp1_attributes(module).items():
+            if id(value) in self._shards or sharding.hidden_by(value):
+                children.append((f"{key}.", value))
         children += [(f"{key}.", value) for key, value in buffers.items() if key not in skipped]
-        children += [("" if key == inner else f"{key}.", value) for key, value in modules.items()]
+        again = FABRIC_ORIGINAL if inner else None
+        children += [("" if key == inner else f"{key}.", value) for key, value in modules.items() if key != again]
         if PACKED_PARAMETERS in vars(module):
             children.append((f"{PACKED_PARAMETERS}.", vars(module)[PACKED_PARAMETERS]))
         return children

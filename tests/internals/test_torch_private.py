@@ -5,6 +5,7 @@ Those for DTensors and FSDP run in the distributed tests.
 
 import ast
 import ctypes
+import pkgutil
 import re
 
 import torch
@@ -71,6 +72,13 @@ def test_subclasses_and_operators():
         assert isinstance(quiet, nn.Parameter) == bool(mark)
     operators = (torch.ops.aten.copy_, torch.ops.aten.add.out, torch.ops.aten.add.Tensor, torch.add)
     assert list(map(torch_private.declares_writes, operators)) == [True, True, False, False]
+
+
+def test_optimizers():
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    assert torch_private.runs_step_hooks(optimizer)
+    assert not torch_private.runs_step_hooks(object.__new__(torch.optim.SGD))
+    assert callable(pkgutil.resolve_name(":".join(torch_private.DUMMY_STEP)))
 
 
 def test_modules():

@@ -1,0 +1,226 @@
+"""The callbacks under sharding engines, as run by each rank.
+
+Where a framework insists on a GPU, only that refusal and the device are changed.
+"""
+
+import contextlib
+import copy
+import functools
+import os
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType
+from safetensors.torch import load_file
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.utils.data import DataLoader
+
+from emapytree import EMAPytree
+
+from helpers import Reference, close, copied, same
+from ranks import X, mlp
+
+# FSDP1 takes a move to the CPU for a copy. On CPU ranks it thus frees a gathered parameter that it still needs, and
+# saves all the moments of an optimizer as one. So it runs without that move, and with RMSprop, which has one moment.
+without_offload = mock.patch(
+    "torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu", lambda _: contextlib.nullcontext()
+)
+
+
+def full(model):
+    """The weights as torch gathers them."""
+    state = model.state_dict()
+    return copied(
+        {key: value.full_tensor() if hasattr(value, "full_tensor") else value for key, value in state.items()}
+    )
+
+
+def check_lightning(folder, strategy, gather=full, save_average=False, optimizer=torch.optim.Adam):
+    """Returns the average and the raw weights."""
+    import lightning.pytorch as pl
+
+    from emapytree.lightning import EMACallback
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.seen, self.reference = mlp(), [], Reference()
+
+        def configure_model(self):
+            if mesh := getattr(self, "device_mesh", None):
+                for part in (self.net[2], self.net):
+                    fully_shard(part, mesh=mesh["data_parallel"])
+
+        def training_step(self, batch, index):
+            return (self.net(batch + self.global_rank) - 1).square().mean()
+
+        def on_train_batch_end(self, *_):
+            self.weights = gather(self.trainer.model)
+            self.reference.update(self.weights)
+
+        def validation_step(self, batch, index):
+            self.seen.append(self.net(batch).clone())
+
+        def configure_optimizers(self):
+            return optimizer(self.trainer.model.parameters(), 0.05)
+
+    class Saver(pl.Callback):
+        def on_validation_batch_end(self, trainer, *_):
+            if trainer.global_step == 6:
+                trainer.save_checkpoint(folder / "validating.ckpt")
+
+    def fit(*callbacks, resume=None):
+        module, data = Module(), DataLoader(X, 4)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = pl.Trainer(
+            strategy=strategy(),
+            accelerator="cpu",
+            devices=dist.get_world_size(),
+            max_epochs=7 if resume == "validating.ckpt" else 6,
+            callbacks=list(callbacks),
+            use_distributed_sampler=False,
+            enable_checkpointing=len(callbacks) > 1,
+            **quiet,
+        )
+        trainer.fit(module, data, data, ckpt_path=resume and folder / resume)
+        return module, trainer
+
+    callback = functools.partial(EMACallback, schedule=0.5, save_average=save_average)
+    saver = pl.callbacks.ModelCheckpoint(folder, "{step}", every_n_epochs=3, save_top_k=-1)
+    (module, _), (bare, _) = fit(whole := callback(), saver, Saver()), fit()
+    same(module.weights, bare.weights)
+    assert whole.ema.step == 6
+    average = whole.ema.weights(gather=True)
+    close(average, module.reference.values)
+    plain = nn.ModuleDict({"net": mlp()})
+    plain.load_state_dict(average)
+    torch.testing.assert_close(module.seen[-1], plain.net(X))
+
+    again, _ = fit(resumed := callback(), resume="step=3.ckpt")
+    assert again.reference.count == 3
+    same(again.weights, module.weights)
+    same(resumed.ema.weights(gather=True), average)
+    return average, module.weights
+
+
+def check_lightning_files(folder, strategy, is_one_file, save_average, **options):
+    from emapytree.lightning import averaged_weights
+
+    average, raw = check_lightning(folder, strategy, save_average=save_average, **options)
+    for file in ("step=6.ckpt", "validating.ckpt") if is_one_file else ():
+        same(torch.load(folder / file)["state_dict"], average if save_average else raw)
+        same(averaged_weights(folder / file), average)
+
+
+def lightning_fsdp2(folder):
+    from lightning.pytorch.strategies import ModelParallelStrategy
+
+    for one_file in (True, False):
+        sizes = {"data_parallel_size": dist.get_world_size(), "tensor_parallel_size": 1}
+        strategy = functools.partial(ModelParallelStrategy, **sizes, save_distributed_checkpoint=not one_file)
+        for save_average in (False, True):
+            check_lightning_files(folder / f"fsdp2-{one_file}-{save_average}", strategy, one_file, save_average)
+
+
+@without_offload
+def lightning_fsdp1(folder):
+    from lightning.pytorch.strategies import FSDPStrategy
+
+    class OnCpu(FSDPStrategy):
+        def _setup_model(self, model):
+            return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
+
+    for kind, save_average in (("full", False), ("full", True), ("sharded", True)):
+        strategy = functools.partial(
+            OnCpu, state_dict_type=kind, auto_wrap_policy={nn.Linear} if save_average else None
+        )
+        check_lightning_files(
+            folder / f"fsdp1-{kind}-{save_average}",
+            strategy,
+            kind == "full",
+            save_average,
+            optimizer=torch.optim.RMSprop,
+        )
+
+
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+
+    def forward(self, x, labels):
+        return {"loss": (self.net(x.to(self.net[0].weight.dtype)) - labels).square().mean()}
+
+
+# Accelerate turns FSDP and DeepSpeed on only for several accelerators.
+@mock.patch("accelerate.PartialState._prepare_backend", lambda *_: ("gloo", DistributedType.MULTI_GPU))
+@mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu")
+def check_trainer(folder, gather=full, ships=True, optim="adamw_torch", **options):
+    from accelerate.state import AcceleratorState, GradientState
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    from emapytree.huggingface import EMACallback
+
+    class Recorder(TrainerCallback, Reference):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            self.weights = gather(model)
+            self.update(self.weights)
+
+    def train(name, *callbacks, resume=None):
+        AcceleratorState._reset_state(True)
+        GradientState._reset_state()
+        data = [{"x": row + shift, "labels": torch.ones(1)} for shift in (0, 1) for row in X]
+        sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 4}
+        arguments = TrainingArguments(
+            str(folder / name),
+            max_steps=4,
+            save_steps=2,
+            eval_strategy="steps",
+            eval_steps=2,
+            learning_rate=0.05,
+            weight_decay=0.1,  # Makes two parameter groups.
+            optim=optim,
+            report_to=[],
+            disable_tqdm=True,
+            ddp_backend="gloo",
+            **sizes,
+            **copy.deepcopy(options),
+        )
+        recorder = Recorder()
+        trainer = Trainer(Regression(), arguments, None, data, data, callbacks=[*callbacks, recorder])
+        trainer.train(resume and str(resume))
+        return trainer, recorder
+
+    callback = functools.partial(EMACallback, schedule=0.5, save_average=True)
+    trainer, recorder = train("whole", whole := callback())
+    assert whole.ema.step == 4
+    close(whole.ema.weights(torch.float32, gather=True), recorder.values)
+    average = whole.ema.weights(gather=True)
+    plain = Regression().to(average["net.0.bias"].dtype)
+    plain.load_state_dict(average)
+    expected = plain(torch.cat([X, X + 1]), torch.ones(1))["loss"].item()
+    assert abs(trainer.evaluate()["eval_loss"] - expected) < 1e-5 * expected
+    trainer.save_model(folder / "shipped")
+    dist.barrier()
+    if ships:
+        same(load_file(folder / "shipped" / "model.safetensors"), average)
+        same(load_file(folder / "whole" / "checkpoint-4" / "model.safetensors"), recorder.weights)
+    single = EMAPytree(plain, schedule=0.5)
+    single.load(folder / "whole" / "checkpoint-4" / "ema.safetensors")
+    same(single.weights(), average)
+
+    same(train("bare")[1].weights, recorder.weights)
+    _, again = train("resumed", resumed := callback(), resume=folder / "whole" / "checkpoint-2")
+    assert again.count == 2
+    same(again.weights, recorder.weights)
+    same(resumed.ema.weights(gather=True), average)
+
+
+@without_offload
+def trainer_fsdp(folder):
+    for version, kind in ((2, "FULL"), (2, "SHARDED"), (1, "FULL"), (1, "SHARDED")):
+        config = {"version": version, "state_dict_type": f"{kind}_STATE_DICT", "auto_wrap_policy": "NO_WRAP"}
+        config |= {"cpu_ram_efficient_loading": False, "sync_module_states": False}
+        check_trainer(folder / f"{version}{kind}", ships=kind == "FULL", optim="rmsprop", fsdp=True, fsdp_config=config)
