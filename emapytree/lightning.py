@@ -103,7 +103,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         def overlaps(other: EMACallback) -> bool:
             return all(a == b for a, b in zip(*(filter(None, c.submodule.split(".")) for c in (self, other))))
 
-        return self.leads(list(filter(overlaps, _callbacks(trainer))) or [self])
+        return self.leads([other for other in _callbacks(trainer) if overlaps(other)] or [self])
 
     def _tree(self, trainer: Any, module: nn.Module) -> nn.Module:
         # FSDPStrategy's outermost wrapper has the shards of every layer that is not wrapped itself.

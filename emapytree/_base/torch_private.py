@@ -178,13 +178,14 @@ def fsdp1_flat(wrapper: Any) -> Fsdp1Flat | None:
     flat, pieces = handle.flat_param, {}
     contiguities = getattr(flat, "_contiguities", None)
     for index, (info, part) in enumerate(zip(flat._param_infos, flat._shard_param_infos)):
-        span = (part.intra_param_start_idx, part.intra_param_end_idx + 1) if part.in_shard else (0, 0)
+        start, stop = (part.intra_param_start_idx, part.intra_param_end_idx + 1) if part.in_shard else (0, 0)
         pieces[info.module, info.param_name] = Fsdp1Piece(
             [getattr(info.module, info.param_name)],
             flat._params[index] if flat._params else flat,
             flat._shapes[index],
             tuple(flat._strides[index]) if contiguities and not contiguities[index] else None,
-            *span,
+            start,
+            stop,
             part.offset_in_shard or 0,
         )
     for tied in flat._shared_param_infos:

@@ -140,7 +140,7 @@ class _HookedStep:
             return
         del step.listeners[listener]
         optimizer = step._optimizer()
-        if not step.listeners and getattr(optimizer, "step", None) is step:
+        if not step.listeners and optimizer is not None and step is optimizer.step:
             del vars(optimizer)["step"]
             if step._earlier is not None:
                 vars(optimizer)["step"] = step._earlier
