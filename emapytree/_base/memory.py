@@ -25,13 +25,26 @@ def same_storage(first: Tensor, second: Tensor) -> bool:
     return is_dense(first) and is_dense(second) and storage_id(first) == storage_id(second)
 
 
+def start(tensor: Tensor) -> tuple[str, int]:
+    """The address space that a tensor lies in, and the byte at which it starts there.
+
+    Only on the CPU and CUDA is `data_ptr()` known to be an address. MPS gives a handle, and lazy backends 0.
+    """
+    if tensor.is_cpu or tensor.is_cuda:
+        return str(tensor.device), tensor.data_ptr()
+    return f"storage {storage_id(tensor)}", int(tensor.storage_offset()) * tensor.element_size()
+
+
 def identity(tensor: Tensor) -> Hashable:
     """Equal for two tensors that show the same elements the same way, such as `p` and `p.detach()`."""
-    pointer = tensor.data_ptr()
-    if not pointer:
+    if tensor.is_meta or not tensor.numel() or not tensor.untyped_storage().nbytes():
         return id(tensor)
-    lazy = tensor.is_conj(), tensor.is_neg()
-    return pointer, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, lazy
+    return start(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def castable(values: Tensor, target: Tensor) -> Tensor:
+    """The values for `target.copy_`. A copy that also casts does so on the device, and MPS has no float64."""
+    return values.cpu() if target.is_cpu and values.is_mps else values
 
 
 def extent(tensor: Tensor) -> int:
@@ -82,15 +95,16 @@ def any_overlap(first: Iterable[Tensor], second: Iterable[Tensor]) -> bool:
     """Whether the address range of a tensor in one group meets that of a tensor in the other."""
     spans = sorted((*_span(t), side) for side, group in enumerate((first, second)) for t in group if t.numel())
     reach: dict[tuple[str, int], int] = {}
-    for device, start, end, side in spans:
-        if start < reach.get((device, 1 - side), 0):
+    for space, begin, end, side in spans:
+        if begin < reach.get((space, 1 - side), 0):
             return True
-        reach[device, side] = max(end, reach.get((device, side), 0))
+        reach[space, side] = max(end, reach.get((space, side), 0))
     return False
 
 
 def _span(tensor: Tensor) -> tuple[str, int, int]:
-    return str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + extent(tensor) * tensor.element_size()
+    space, first = start(tensor)
+    return space, first, first + extent(tensor) * tensor.element_size()
 
 
 def find_overlap(written: Iterable[tuple[str, Tensor]], read: Iterable[tuple[str, Tensor]]) -> tuple[str, str] | None:
@@ -102,10 +116,10 @@ def find_overlap(written: Iterable[tuple[str, Tensor]], read: Iterable[tuple[str
         if t.numel()
     )
     furthest: dict[tuple[str, bool], tuple[int, str]] = {}
-    for device, start, end, is_written, label in spans:
+    for space, begin, end, is_written, label in spans:
         for kind in {True, not is_written}:
-            reach, other = furthest.get((device, kind), (0, ""))
-            if start < reach:
+            reach, other = furthest.get((space, kind), (0, ""))
+            if begin < reach:
                 return other, label
-        furthest[device, is_written] = max(furthest.get((device, is_written), (0, "")), (end, label))
+        furthest[space, is_written] = max(furthest.get((space, is_written), (0, "")), (end, label))
     return None

@@ -100,7 +100,7 @@ class Guard:
                 map(Tensor.stride, tensors),
                 map(_DTYPE, tensors),
             ),
-            zip(map(storage.data_ptr, self._storages), map(storage.nbytes, self._storages)),
+            zip(map(Tensor.data_ptr, self._private), map(storage.nbytes, self._storages)),
         )
 
 

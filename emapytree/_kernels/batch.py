@@ -49,6 +49,8 @@ class Batch:
 
     def parts(self, flat: Tensor) -> list[Tensor]:
         """Views shaped like the pieces, of a flat tensor that starts where its storage does."""
+        if not flat.is_cpu and flat.device.type in ("lazy", "xla"):  # They cannot follow a write through `as_strided`.
+            return [flat.narrow(0, start, shape.numel()).view(shape) for shape, start in self._spans]
         return list(starmap(flat.as_strided, self._layout))
 
     def fill(self, flat: Tensor, pieces: list[Tensor]) -> list[Tensor]:

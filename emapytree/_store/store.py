@@ -140,7 +140,10 @@ class Store:
         live = leaves.as_tensor(path, walk.leaves[path]).detach()
         dtype = self._storage_dtype(slot.rule, live.dtype, old.tensors[0].dtype if old else None)
         count = self.copies if slot.rule == "average" else 1
-        tensors = [torch.empty_like(live, dtype=dtype, device=self.device).copy_(live) for _ in range(count)]
+        _check_device_holds(path, self.device or live.device, dtype)
+        tensors = [torch.empty_like(live, dtype=dtype, device=self.device) for _ in range(count)]
+        for tensor in tensors:
+            tensor.copy_(memory.castable(live, tensor))
         if old and len(old.spec.shape) == live.dim():
             overlap = tuple(slice(min(sizes)) for sizes in zip(old.spec.shape, live.shape))
             for tensor, average in zip(tensors, old.tensors):
@@ -224,19 +227,25 @@ class Store:
             return
         # The fused kernels need both sides laid out alike, after a switch to channels_last too.
         relay = type(live) in leaves.PLAIN and live.stride() != held.stride() and memory.dense_alike([live])
-        aliased = type(live) in leaves.PLAIN and held.numel() and live.data_ptr() == held.data_ptr()
+        aliased = type(live) in leaves.PLAIN and held.numel() and memory.start(live) == memory.start(held)
         if aliased:
             errors.warn(
                 f"{name(slot.paths[0])} was made to share memory with its average, so training wrote to both. "
                 f"They are apart again. To put the average into the model, use copy_to() or swapped()."
             )
         if aliased or relay or device != held.device or dtype != held.dtype:
+            _check_device_holds(slot.paths[0], device, dtype)
             layout = live if relay else held
             slot.tensors = [
                 torch.empty_strided(spec.shape, layout.stride(), dtype=dtype, device=device).copy_(tensor)
                 for tensor in slot.tensors
             ]
         slot.spec = spec
+
+    def options_for_float64(self) -> str:
+        """The arguments that would give these averages twice the precision."""
+        on_mps = any(slot.tensors[0].is_mps for slot in self.slots)
+        return "dtype=torch.float64 and device='cpu' (MPS has no float64)" if on_mps else "dtype=torch.float64"
 
     def other_device(self) -> torch.device | None:
         """Where the averages are, if that is not where the live tree is."""
@@ -265,11 +274,21 @@ class Store:
     def move(self, device: torch.device) -> None:
         if self.device is None:
             for slot in self.slots:
+                _check_device_holds(slot.paths[0], device, slot.tensors[0].dtype)
+            for slot in self.slots:
                 slot.tensors = [tensor.to(device) for tensor in slot.tensors]
 
 
 def _by_path(slots: Iterable[Slot]) -> dict[str, Slot]:
     return {path: slot for slot in slots for path in slot.paths}
+
+
+def _check_device_holds(path: str, device: torch.device, dtype: torch.dtype) -> None:
+    if device.type == "mps" and dtype in (torch.float64, torch.complex128):
+        raise TypeError(
+            f"The average of {name(path)} is {dtype}, which MPS does not have. Pass device='cpu' to keep it on the "
+            f"host, or dtype=torch.float32."
+        )
 
 
 def _sharded_differently(path: str) -> ValueError:

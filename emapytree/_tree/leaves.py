@@ -243,7 +243,7 @@ def write(path: str, leaf: Any, values: Tensor) -> None:
         for dim, (size, stride) in enumerate(zip(target.shape, target.stride())):
             if size > 1 and stride == 0:
                 target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
-        target.copy_(values)
+        target.copy_(memory.castable(values, target))
         if not is_viewable(leaf):
             leaf[...] = _as_numpy(target, leaf.dtype)
 

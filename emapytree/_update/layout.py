@@ -74,7 +74,8 @@ class Layout:
 
     @cached_property
     def _addresses(self) -> set[int]:
-        return {tensor.untyped_storage().data_ptr() for tensor in self.averages} - {0}
+        """Where the store's storages start. A lazy backend's would raise if they were asked themselves."""
+        return {t.data_ptr() - int(t.storage_offset()) * t.element_size() for t in self.averages} - {0}
 
     def _have_own_memory(self, stored: list[Any]) -> bool:
         """Whether each tensor has all its memory, and none of it is the store's."""
