@@ -1,4 +1,4 @@
-"""The GPU kernel without a GPU. Triton reads its mode at import, so each test has a process of its own."""
+"""The GPU kernel in Triton's interpreter, which is chosen at import. tests/simulated runs the compiled code."""
 
 import importlib.util
 
@@ -36,25 +36,6 @@ for target, source in itertools.product(cuda.BITS, repeat=2):
     print(end=".")
 """
 
-COMPILE = """
-import itertools, torch, triton
-from triton.backends.compiler import GPUTarget
-from emapytree._kernels import cuda
-
-for arch, target, source in itertools.product((80, 90), cuda.BITS, cuda.BITS):
-    constants = cuda.constants(target, source)
-    signature = {"table": "*i64", "rate_bits": "i64", "offset": "i32", **dict.fromkeys(constants, "constexpr")}
-    program = triton.compiler.ASTSource(cuda.kernel, signature, constants)
-    built = triton.compile(program, target=GPUTarget("cuda", arch, 32), options=cuda.OPTIONS)
-    assert built.asm["cubin"] and f"sm_{arch}" in built.asm["ptx"]
-    assert "st.global.v" in built.asm["ptx"], "aligned blocks must use wide stores"
-    print(end=".")
-"""
-
 
 def test_the_interpreted_kernel_matches_float64_and_foreach():
     assert python(INTERPRET, TRITON_INTERPRET="1") == "." * 16
-
-
-def test_the_kernel_compiles_for_sm_80_and_sm_90():
-    assert python(COMPILE, TRITON_INTERPRET="0") == "." * 32
