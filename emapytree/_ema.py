@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _settings, schedules
-from ._base import arguments
+from ._base import arguments, graphs
 from ._base.interrupts import despite_interrupts
 from ._engine import Engine
 from ._module import Average
@@ -149,8 +149,8 @@ class EMAPytree(Average):
 
         `decay` stands in for the schedule's, this once. The first update and those of the warm-up still copy.
         """
-        if torch.compiler.is_dynamo_compiling():  # Step out of the trace: the plan works on real memory.
-            return torch.compiler.disable(EMAPytree.update)(self, pytree, decay=decay)  # type: ignore[no-any-return]
+        if torch.compiler.is_dynamo_compiling():
+            return graphs.outside(graphs.UPDATE_IN_GRAPH, EMAPytree.update, self, pytree, decay=decay)  # type: ignore[no-any-return]
         self._engine.update(pytree, None if decay is None else arguments.fraction("decay", decay))
 
     def adapt(self, pytree: Any = None) -> None:
@@ -229,7 +229,7 @@ class EMAPytree(Average):
     def ema_pytree(self) -> Any:
         """The averaged tree, with the live tree's structure, array types and dtypes."""
         if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(self._engine.averaged_tree)()
+            return self._engine.traced_tree()
         return self._engine.averaged_tree()
 
     ema_model = ema_pytree

@@ -5,6 +5,9 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+
+from ._base import graphs, torch_private
 from ._base.errors import names, warn
 from ._base.interrupts import despite_interrupts
 from ._read import swap
@@ -18,6 +21,8 @@ from ._tree.walk import Iterators, Walk, materialize
 from ._update.plan import Plan
 from ._update.runners import Inline, Overlap
 from .schedules import _rate, _warn_of_float32
+
+_DERIVED = ("plan", "view", "warned", "_finalizer", "_before_tracing")
 
 
 class Engine:
@@ -43,11 +48,12 @@ class Engine:
         self.view = SuppliedView(self.store) if isinstance(self.store, SuppliedStore) else NoView()
         self.warned: set[str] = set()
         self._finalizer = weakref.finalize(self, self.runner.forget)
+        self._before_tracing = _before_tracing(weakref.ref(self))
 
     def __getstate__(self) -> dict[str, Any]:
         with self.reading():
             state = {**vars(self), "clock": Clock(**{**vars(self.clock), "handed_out": {}})}
-        return {key: value for key, value in state.items() if key not in ("plan", "view", "warned", "_finalizer")}
+        return {key: value for key, value in state.items() if key not in _DERIVED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -57,7 +63,7 @@ class Engine:
 
     def update(self, tree: Any = None, decay: float | None = None) -> None:
         clock = self.clock
-        if clock.handed_out or swap.OPEN or self.runner.error:
+        if clock.handed_out or swap.OPEN or self.runner.error or graphs.is_capturing():
             self.prepare_to_write("update")
         live = self.live if tree is None else materialize(tree)
         if not clock.initted or clock.step % self.update_every == 0:
@@ -92,7 +98,7 @@ class Engine:
             if swap.OPEN:
                 swap.refuse_inside(self, "update", plan.walk)
             if 0 < min(rates) < plan.least_rate and "resolution" not in self.warned:
-                _warn_of_float32(min(rates), "Pass dtype=torch.float64")
+                _warn_of_float32(min(rates), f"Pass {self.store.options_for_float64()}")
                 self.warned.add("resolution")
             work = plan.work(view.mirrors)
             if self.on_nonfinite != "propagate" and (where := plan.find_nonfinite(work)):
@@ -203,6 +209,8 @@ class Engine:
         """
         if action:
             swap.refuse_inside(self, action)
+            if graphs.is_capturing():
+                raise graphs.capture_error(action)
         with self.reading() as store:
             try:
                 yield store
@@ -227,7 +235,9 @@ class Engine:
             despite_interrupts(write)
 
     def prepare_to_write(self, action: str) -> None:
-        """What even a skipped step must do: refuse inside a swap, read the counters back, raise a late error."""
+        """What even a skipped step must do: refuse in a swap or a capture, read the counters, raise a late error."""
+        if graphs.is_capturing():
+            raise graphs.capture_error(action)
         swap.refuse_inside(self, action)
         self.read_back_counters()
         self.clock.handed_out.clear()
@@ -259,6 +269,18 @@ class Engine:
             self.view.note_first_values(self.store)
         return self.view.current(self)
 
+    def traced_tree(self) -> Any:
+        """`averaged_tree` for torch.compile: the graph reads the view's leaves, which each update keeps current.
+
+        What is read here becomes a guard, so the graph is not used with another kind of view or runner.
+        """
+        if torch.compiler.is_dynamo_compiling():  # Not so after a graph break, if torch runs this frame as it is.
+            self._before_tracing()
+            if type(self.view) is not NoView and not self.runner.overlaps and not self.view.has_snapshots:
+                return self.view.tree
+        reason = "The averaged tree has immutable leaves, which are made anew at each read. Use tensors."
+        return graphs.outside(reason, self.averaged_tree)
+
     def has_view(self) -> bool:
         return isinstance(self.view, View)
 
@@ -270,6 +292,7 @@ class Engine:
 
     def use_runner(self, runner: Inline) -> None:
         self._finalizer()
+        self.runner.overlaps = False  # The hooks that wait for it may outlast it.
         self.runner, self._finalizer = runner, weakref.finalize(self, runner.forget)
 
     def set_counter(self, counter: str, value: int) -> None:
@@ -321,3 +344,19 @@ class Engine:
             )
             self.warned.add("unfrozen")
         return plan
+
+
+def _before_tracing(held: "weakref.ref[Engine]") -> Callable[[], bool]:
+    """A closure, since torch.compile would tie its graph to any object that it was given as an argument."""
+
+    @torch_private.called_while_tracing
+    def prepare() -> bool:
+        engine = held()
+        assert engine is not None
+        if engine.runner.overlaps:
+            warn("a compiled ema(x) cannot wait for an update in the background, so overlap is switched off.")
+            engine.set_overlap(False)
+        engine.averaged_tree()
+        return True
+
+    return prepare

@@ -7,7 +7,7 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,8 @@ foreach_lerp_ = torch._foreach_lerp_
 foreach_norm = torch._foreach_norm
 foreach_sub_ = torch._foreach_sub_
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_BREAKS_TAKE_A_REASON = torch.__version__ >= "2.8"
 _VERSION = attrgetter("_version")
 has_storage = torch._C._has_storage
 can_set_data = torch._has_compatible_shallow_copy_type
@@ -96,6 +98,18 @@ def runs_step_hooks(optimizer: Any) -> bool:
     """False too for a subclass of Optimizer that has skipped its `__init__`, as wrappers do."""
     has_hooks = isinstance(optimizer, torch.optim.Optimizer) and "_optimizer_step_post_hooks" in vars(optimizer)
     return has_hooks and getattr(type(optimizer).step, "hooked", False)
+
+
+def graph_break(reason: str) -> None:
+    """End the graph that torch.compile is tracing, and say why where torch can."""
+    if _BREAKS_TAKE_A_REASON:
+        torch._dynamo.graph_break(msg=reason)
+
+
+def called_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler: a second's work."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def library() -> ctypes.CDLL:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .pairs import Pair, Step, batches
+from .._base.torch_private import foreach_copy_, inference_mode
+from .pairs import Pair, Step, batches, pick
 
 BUFFER_BYTES = 2**24
 
@@ -18,15 +19,26 @@ def buffer_like(source: Tensor, count: int, device: torch.device) -> Tensor:
         return torch.empty(count, dtype=source.dtype, device=device, pin_memory=pinned)
 
 
-def send(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Any]:
-    """Start copying into buffers. Returns the CUDA events to wait for before the host may read them."""
-    devices = set()
-    with torch.inference_mode():
-        for target, source in zip(targets, sources):
-            to_host = source.is_cuda and target.is_cpu
-            target.copy_(source, non_blocking=to_host)
-            devices |= {source.device} if to_host else set()
-    return [torch.cuda.current_stream(device).record_event() for device in devices]
+class Transfer:
+    """Copies into fixed buffers, with one operation for each dtype and pair of devices. It holds no source."""
+
+    def __init__(self, buffers: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        groups: dict[tuple[torch.device, torch.device, torch.dtype], list[int]] = {}
+        for place, (buffer, source) in enumerate(zip(buffers, sources)):
+            if source.numel():  # torch would copy the whole group one by one.
+                groups.setdefault((source.device, buffer.device, source.dtype), []).append(place)
+        self._groups = [
+            (places, [buffers[place] for place in places], (origin.type, goal.type) == ("cuda", "cpu"))
+            for (origin, goal, _), places in groups.items()
+        ]
+        self._to_host_from = {origin for origin, goal, _ in groups if (origin.type, goal.type) == ("cuda", "cpu")}
+
+    def start(self, sources: list[Tensor]) -> list[Any]:
+        """Returns the CUDA events to wait for before the host may read the buffers."""
+        with inference_mode(True):
+            for places, buffers, to_host in self._groups:
+                foreach_copy_(buffers, pick(sources, places), non_blocking=to_host)
+        return [torch.cuda.current_stream(device).record_event() for device in self._to_host_from]
 
 
 class Staged:
@@ -34,28 +46,32 @@ class Staged:
 
     def __init__(self, pairs: Sequence[Pair], make_pass: Callable[[list[Pair]], Any]) -> None:
         source, device = pairs[0].source, pairs[0].targets[0].device
-        self._pairs = pairs
+        self._targets, self._sources = [pair.targets[:1] for pair in pairs], [pair.source for pair in pairs]
         self._limit = min(BUFFER_BYTES // source.element_size(), sum(pair.source.numel() for pair in pairs))
         buffers = [buffer_like(source, self._limit, device) for _ in range(2)]
-        self._places: list[list[Tensor]] = []
+        self._transfers: list[Transfer] = []
         self.passes = []
         with torch.inference_mode(False), torch.no_grad():
             for index, batch in enumerate(batches(pairs, self._limit)):
                 sizes = [pair.source.numel() for pair in batch]
                 parts = buffers[index % 2][: sum(sizes)].split(sizes)
                 places = [part.view(pair.source.shape) for part, pair in zip(parts, batch)]
-                self._places.append(places)
+                self._transfers.append(Transfer(places, [pair.source for pair in batch]))
                 self.passes.append(make_pass([p._replace(source=place) for p, place in zip(batch, places)]))
+
+    def rebind(self, sources: Sequence[Tensor] | None) -> None:
+        self._sources = list(sources or ())
 
     def steps(self, rates: Sequence[float], seed: int) -> Iterator[Step]:
         # The sources are cut up afresh: kept views would hold device memory after the model has moved.
-        transfers = (
-            send(places, [pair.source for pair in batch])
-            for places, batch in zip(self._places, batches(self._pairs, self._limit))
+        pairs = (Pair(targets, source, True) for targets, source in zip(self._targets, self._sources))
+        started = (
+            transfer.start([pair.source for pair in batch])
+            for transfer, batch in zip(self._transfers, batches(pairs, self._limit))
         )
-        arriving = next(transfers)
+        arriving = next(started)
         for part in self.passes:
-            events, arriving = arriving, next(transfers, [])
+            events, arriving = arriving, next(started, [])
             for event in events:
                 event.synchronize()
             yield from part.steps(rates, seed)

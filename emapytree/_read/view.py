@@ -82,6 +82,7 @@ class View(NoView):
         if changed or (immutable and snapshots_too):
             averages = (slots[path].tensors[0].to(slots[path].spec.dtype) for path in immutable)
             self._snapshots = [leaves.like(live.leaves[path], average) for path, average in zip(immutable, averages)]
+            self.has_snapshots = bool(immutable)
             given = self._links.leaves() | dict(zip(immutable, self._snapshots))
 
             def module_for(prefix: str, module: nn.Module) -> nn.Module:

@@ -20,6 +20,7 @@ class NoView:
 
     tree: Any = None
     reacts_to_mode = False  # Whether `after_update` calls layers' own `train`.
+    has_snapshots = False  # Whether `current` must be asked again after an update.
 
     def __init__(self) -> None:
         self.mirrors: Mapping[Slot, Tensor] = {}  # Cast copies for the pass to keep. A new dict when they change.

@@ -29,13 +29,13 @@ def expand(value: Any) -> Node | None:
         builtin_dict = isinstance(value, dict) and type(value).__module__ in ("builtins", "collections")
         return _mapping(value) if builtin_dict else _optree(value)
     if type(value) in PYTREE_NODES:
-        return _torch(value)
+        return torch_node(value)
     if "jax" in sys.modules and (node := _jax(value)):
         return node
     if isinstance(value, Mapping):
         return _mapping(value)
     if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        return _record(value)
+        return record(value)
     if isinstance(value, ValuesView):
         return sequence(list(value))
     return None
@@ -52,7 +52,7 @@ def _optree(value: Any) -> Node:
     return Node(keys, children, lambda new: build(metadata, new))
 
 
-def _torch(value: Any) -> Node:
+def torch_node(value: Any) -> Node:
     kind = PYTREE_NODES[type(value)]
     children, context = kind.flatten_fn(value)
     keys: Sequence[Any] = range(len(children))
@@ -98,7 +98,7 @@ def _mapping(value: Mapping[Any, Any]) -> Node:
     return Node(keys, children, build)
 
 
-def _record(value: Any) -> Node:
+def record(value: Any) -> Node:
     fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
     keys = [key for key in dict.fromkeys([*fields, *getattr(value, "__dict__", ())]) if hasattr(value, key)]
 

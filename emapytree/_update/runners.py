@@ -9,7 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels import Pair, Pass, staging
+from .._base import graphs
+from .._kernels import Pass, staging
+
+_CANNOT_WAIT = (
+    "A graph cannot wait for an update in the background, so it would read a half-written average. Set "
+    "ema.overlap = False first."
+)
 
 
 class Inline:
@@ -53,18 +59,11 @@ class Overlap(Inline):
         self.join()
         if self._job is None or not self._job.serves(work):
             self._job = None  # Or two snapshots would be alive at once.
-            self._job = _Job(work)
+            self._job = _Job(work, self._streams)
         job = self._job
-        if not done:
-            done.append(([], []))
-        now, later = done[0]
-        arrivals = staging.send(job.snapshots, [work.pairs[index].source for index in job.deferred])
-        for device in job.devices:
-            if device not in self._streams:
-                self._streams[device] = torch.cuda.Stream(device)
-            self._streams[device].wait_stream(torch.cuda.current_stream(device))
-        if job.immediate:
-            Pass([work.pairs[index] for index in job.immediate]).run(rates, seed, now)
+        if job.background is None:
+            return super().run(work, rates, seed, done, then)
+        background, arrivals = job.background, job.take_snapshot(work, self._streams)
 
         def finish() -> None:
             with self._turn, contextlib.ExitStack() as stack:
@@ -72,18 +71,20 @@ class Overlap(Inline):
                     stack.enter_context(torch.cuda.stream(self._streams[device]))
                 for event in arrivals:
                     event.synchronize()
-                job.background.run(rates, seed, later)
+                background.run(rates, seed, done)
                 then()
 
         if job.on_host:
-            thread = threading.Thread(target=self._keeping_errors, args=(finish,), name="emapytree")
+            thread = threading.Thread(target=self._work, args=(finish, job.first_gpu), name="emapytree")
             thread.start()
             self._thread = thread
         else:
             finish()
 
-    def _keeping_errors(self, action: Callable[[], None]) -> None:
+    def _work(self, action: Callable[[], None], gpu: torch.device | None) -> None:
         try:
+            if gpu is not None:
+                torch.cuda.set_device(gpu)  # A new thread starts on GPU 0, and would make a context there.
             action()
         except BaseException as error:
             self.error = error
@@ -92,10 +93,17 @@ class Overlap(Inline):
         thread = self._thread
         if thread is not None and thread is not threading.current_thread():
             thread.join()
-        for device, stream in self._streams.items():
+        # Only a finalizer gets here during a capture, which such a wait would spoil.
+        for device, stream in self._streams.items() if not graphs.is_capturing() else ():
             torch.cuda.current_stream(device).wait_stream(stream)
 
     def wait(self, *hook_arguments: Any) -> None:
+        if not self.overlaps:
+            return None
+        if torch.compiler.is_dynamo_compiling():
+            return graphs.outside(_CANNOT_WAIT, Overlap.wait, self)  # type: ignore[no-any-return]
+        if graphs.is_capturing():
+            raise RuntimeError(_CANNOT_WAIT)
         self.join()
         if self.error is not None:
             error, self.error = self.error, None
@@ -107,26 +115,39 @@ class Overlap(Inline):
 
 
 class _Job:
-    """A pass's pairs with snapshots as their sources. It holds no live tensor."""
+    """The snapshots of a pass's sources, and the pass that reads them instead. It holds no live tensor.
 
-    def __init__(self, work: Pass) -> None:
-        self._work = weakref.ref(work)
-        self.immediate: list[int] = []  # The pairs on devices that have no side stream.
-        self.deferred: list[int] = []
-        self.snapshots: list[Tensor] = []
-        later: list[Pair] = []
-        for index, pair in enumerate(work.pairs):
-            target, source = pair.targets[0], pair.source
-            if not all(tensor.is_cpu or tensor.is_cuda for tensor in (target, source)):
-                self.immediate.append(index)
-                continue
-            room = staging.buffer_like(source, source.numel(), target.device)
-            self.snapshots.append(room.as_strided(target.shape, torch.empty_like(target, device="meta").stride()))
-            self.deferred.append(index)
-            later.append(pair._replace(source=self.snapshots[-1]))
-        self.background = Pass(later)
-        self.devices = {pair.source.device for pair in later if pair.source.is_cuda}
-        self.on_host = any(pair.source.is_cpu for pair in later)
+    It has no such pass if an average is on a device without side streams.
+    """
+
+    def __init__(self, work: Pass, streams: dict[torch.device, Any]) -> None:
+        self._work, pairs = weakref.ref(work), work.pairs
+        self.background: Pass | None = None
+        if not all(pair.targets[0].is_cpu or pair.targets[0].is_cuda for pair in pairs):
+            return
+        snapshots = [_room_for(pair.source, pair.targets[0]) for pair in pairs]
+        self.background = Pass([pair._replace(source=snapshot) for pair, snapshot in zip(pairs, snapshots)])
+        self._transfer = staging.Transfer(snapshots, work.sources)
+        self.devices = {snapshot.device for snapshot in snapshots if snapshot.is_cuda}
+        self.on_host = any(snapshot.is_cpu for snapshot in snapshots)
+        self.first_gpu = next((tensor.device for tensor in (*work.sources, *snapshots) if tensor.is_cuda), None)
+        for device in self.devices - streams.keys():
+            streams[device] = torch.cuda.Stream(device)
+        for snapshot in snapshots:
+            if snapshot.is_cuda:  # Or, once freed, it could be handed out again while the side stream reads it.
+                snapshot.record_stream(streams[snapshot.device])
 
     def serves(self, work: Pass) -> bool:
         return self._work() is work
+
+    def take_snapshot(self, work: Pass, streams: dict[torch.device, Any]) -> list[Any]:
+        """Start it, with the side streams waiting behind it. Returns the events that the host must wait for."""
+        arrivals = self._transfer.start(work.sources)
+        for device in self.devices:
+            streams[device].wait_stream(torch.cuda.current_stream(device))
+        return arrivals
+
+
+def _room_for(source: Tensor, average: Tensor) -> Tensor:
+    room = staging.buffer_like(source, source.numel(), average.device)
+    return room.as_strided(average.shape, torch.empty_like(average, device="meta").stride())

@@ -8,6 +8,7 @@ import ctypes
 import pkgutil
 import re
 
+import pytest
 import torch
 from torch import nn
 
@@ -91,3 +92,13 @@ def test_modules():
     assert type(model.load_state_dict(model.state_dict())) is torch_private.IncompatibleKeys
     assert dict in torch_private.PYTREE_NODES
     assert torch_private.WRAPPED_CHILDREN[0] in torch_private.module_tables(torch.compile(model))[2]
+
+
+def test_tracing():
+    calls = []
+    note = torch_private.called_while_tracing(lambda: bool(calls.append(0)))
+    step = torch.compile(lambda x: x + note(), backend="eager", fullgraph=True)
+    assert step(step(torch.ones(1))) == len(calls) == 1
+    if torch.__version__ >= "2.8":
+        with pytest.raises(RuntimeError, match="our reason"):
+            torch.compile(lambda: torch_private.graph_break("our reason"), backend="eager", fullgraph=True)()

@@ -1,0 +1,34 @@
+"""Recorded graphs, CUDA's and torch.compile's. They replay operations, and none of the Python around them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import torch_private
+
+# A build of torch has one kind of accelerator.
+_BACKEND: Any = torch.xpu if getattr(torch.version, "xpu", None) and hasattr(torch.xpu, "graph") else torch.cuda
+
+UPDATE_IN_GRAPH = (
+    "ema.update() counts its steps in Python, so it cannot be part of a graph. Call it after the compiled step, or "
+    "keep the average inside the step with emapytree.functional."
+)
+
+
+def is_capturing() -> bool:
+    return _BACKEND.is_initialized() and _BACKEND.is_current_stream_capturing()  # type: ignore[no-any-return]
+
+
+def capture_error(action: str) -> RuntimeError:
+    return RuntimeError(
+        f"Cannot {action} while a CUDA graph is being captured: the average counts its steps in Python, so every "
+        f"replay would repeat this one step and its decay. Leave the average out of the capture, unattached, and "
+        f"call ema.update() after graph.replay()."
+    )
+
+
+def outside(reason: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """From code that torch.compile is tracing, call a function for real. A full graph fails, and gives the reason."""
+    torch_private.graph_break(reason)
+    return torch.compiler.disable(function)(*args, **kwargs)
