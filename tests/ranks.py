@@ -17,7 +17,14 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    ShardingStrategy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -217,6 +224,24 @@ class Fsdp1Run:
         return copied(self.model)
 
 
+class Fsdp2Run(Fsdp1Run):
+    def __init__(self, dtype=torch.float32, compute_dtype=None, **options):
+        self.model, self.dtype, self.compute_dtype = Awkward().to(dtype), dtype, compute_dtype or dtype
+        mesh, policy = init_device_mesh("cpu", (dist.get_world_size(),)), MixedPrecisionPolicy(compute_dtype)
+        for part in (self.model.inner, self.model.frozen, self.model):
+            fully_shard(part, mesh=mesh, mp_policy=policy, **options)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.05)
+
+    def gathered(self):
+        return full(self.model)
+
+
+def full(model):
+    """The weights as torch gathers them."""
+    state = model.state_dict()
+    return copied({key: value.full_tensor() if isinstance(value, DTensor) else value for key, value in state.items()})
+
+
 COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "barrier")
 
 
@@ -273,10 +298,24 @@ def check_flat_shards(run, ema, engine):
         ema.load_state_dict(states[dist.get_rank() - 1])
     with pytest.raises(RuntimeError, match=rf"{engine}.*swapped"):
         ema(X)
+    with pytest.raises(RuntimeError, match=engine):
+        ema.export()
     with pytest.raises(TypeError, match=rf"{engine}.*not its parameters"):
         EMAPytree(run.model.parameters())
     ema.copy_to()
     same(run.gathered(), ema.weights(gather=True))
+
+
+def fsdp2(folder):
+    check_engine(functools.partial(Fsdp2Run, torch.bfloat16), folder, trainable_only=True)
+    run, _ = check_engine(
+        functools.partial(Fsdp2Run, compute_dtype=torch.bfloat16, reshard_after_forward=False), folder
+    )
+    with (
+        mock.patch.object(type(run.model), "_get_fsdp_state", object),
+        pytest.raises(TypeError, match="FSDP2 of torch"),
+    ):
+        EMAPytree(run.model)
 
 
 def fsdp1(folder):
@@ -293,6 +332,8 @@ def fsdp1(folder):
             EMAPytree(run.model.module)
         with FullyShardedDataParallel.summon_full_params(run.model), pytest.raises(RuntimeError, match="summon"):
             ema.copy_to()
+        with mock.patch.object(run.model, "_handle", object()), pytest.raises(TypeError, match="FSDP1 of torch"):
+            EMAPytree(run.model)
 
 
 def fsdp1_hybrid(folder):

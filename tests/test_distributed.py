@@ -12,8 +12,8 @@ def test_two_ranks_agree_with_a_single_process(tmp_path):
     launch(2, tmp_path, *DTENSORS, "foreign_shard", "ddp", "snapshots")
 
 
-def test_fsdp1_agrees_with_the_average_of_its_gathered_weights(tmp_path):
-    launch(2, tmp_path, "fsdp1", "fsdp1_channels_last_and_snapshots")
+def test_fsdp_agrees_with_the_average_of_its_gathered_weights(tmp_path):
+    launch(2, tmp_path, "fsdp2", "fsdp1", "fsdp1_channels_last_and_snapshots")
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -23,9 +23,5 @@ def test_four_ranks_and_a_checkpoint_that_loads_on_three_and_on_one(tmp_path):
     ranks.load(tmp_path, build=ranks.mlp)
 
 
-def test_lightning_resumes_and_ships_under_fsdp(tmp_path):
-    launch(2, tmp_path, "lightning_fsdp2", "lightning_fsdp1", module="trainers")
-
-
-def test_the_trainer_resumes_and_ships_under_fsdp(tmp_path):
-    launch(2, tmp_path, "trainer_fsdp", module="trainers")
+def test_lightning_and_the_trainer_resume_and_ship_under_fsdp(tmp_path):
+    launch(2, tmp_path, "lightning_fsdp2", "lightning_fsdp1", "trainer_fsdp", module="trainers")

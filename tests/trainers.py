@@ -19,22 +19,14 @@ from torch.utils.data import DataLoader
 
 from emapytree import EMAPytree
 
-from helpers import Reference, close, copied, same
-from ranks import X, mlp
+from helpers import Reference, close, same
+from ranks import X, full, mlp
 
 # FSDP1 takes a move to the CPU for a copy. On CPU ranks it thus frees a gathered parameter that it still needs, and
 # saves all the moments of an optimizer as one. So it runs without that move, and with RMSprop, which has one moment.
 without_offload = mock.patch(
     "torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu", lambda _: contextlib.nullcontext()
 )
-
-
-def full(model):
-    """The weights as torch gathers them."""
-    state = model.state_dict()
-    return copied(
-        {key: value.full_tensor() if hasattr(value, "full_tensor") else value for key, value in state.items()}
-    )
 
 
 def check_lightning(folder, strategy, gather=full, save_average=False, optimizer=torch.optim.Adam):
@@ -223,4 +215,6 @@ def trainer_fsdp(folder):
     for version, kind in ((2, "FULL"), (2, "SHARDED"), (1, "FULL"), (1, "SHARDED")):
         config = {"version": version, "state_dict_type": f"{kind}_STATE_DICT", "auto_wrap_policy": "NO_WRAP"}
         config |= {"cpu_ram_efficient_loading": False, "sync_module_states": False}
-        check_trainer(folder / f"{version}{kind}", ships=kind == "FULL", optim="rmsprop", fsdp=True, fsdp_config=config)
+        # Accelerate restores no optimizer state from FSDP1's shards, with an average or without.
+        optim = "adamw_torch" if version == 2 else "rmsprop" if kind == "FULL" else "sgd"
+        check_trainer(folder / f"{version}{kind}", ships=kind == "FULL", optim=optim, fsdp=True, fsdp_config=config)

@@ -13,7 +13,10 @@ FOLDERS = [ROOT, ROOT / "tests", Path(__file__).parent, os.environ.get("PYTHONPA
 
 @pytest.mark.parametrize(
     "checks",
-    [("stages", "skipped_steps", "training_goes_on_from_a_copied_average", "refusals"), ("lightning",), ("trainer",)],
+    [
+        ("stages", "offloaded", "skipped_steps", "training_goes_on_from_a_copied_average", "refusals"),
+        ("lightning", "trainer"),
+    ],
     ids=lambda checks: checks[0],
 )
 def test_zero_agrees_with_the_average_of_its_gathered_weights(checks, tmp_path):

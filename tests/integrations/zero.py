@@ -22,6 +22,7 @@ def config(stage, dtype=torch.float32, **zero):
     return {
         "train_micro_batch_size_per_gpu": 4,
         "gradient_accumulation_steps": 2,
+        "zero_force_ds_cpu_optimizer": False,
         "bf16": {"enabled": dtype == torch.bfloat16},
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000, **zero},
     }
@@ -34,9 +35,10 @@ def gathered(model):
 
 
 class ZeroRun:
-    def __init__(self, stage, dtype=torch.float32, attach_to="engine", early=None, **zero):
+    def __init__(self, stage, dtype=torch.float32, attach_to="engine", early=None, born_sharded=False, **zero):
         deepspeed.init_distributed("gloo")
-        net = Awkward()
+        with deepspeed.zero.Init(config_dict_or_path=config(stage, dtype, **zero), dtype=dtype, enabled=born_sharded):
+            net = Awkward()
         trained = [parameter for parameter in net.parameters() if parameter.requires_grad]
         client = torch.optim.AdamW([{"params": trained[:2]}, {"params": trained[2:]}], 0.05)
         if early:
@@ -63,6 +65,12 @@ def stages(folder):
     with torch.no_grad(), ema.swapped():
         swapped = run.model(X)
     torch.testing.assert_close(ema(X), swapped)
+
+
+def offloaded(folder):
+    host = {"device": "cpu", "pin_memory": False}
+    check_engine(functools.partial(ZeroRun, 2, torch.bfloat16, offload_optimizer=host), folder)
+    check_engine(functools.partial(ZeroRun, 3, born_sharded=True, offload_optimizer=host, offload_param=host), folder)
 
 
 def skipped_steps(folder):
