@@ -44,6 +44,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
     """
 
     _raw: dict[str, Tensor] | None = None  # The training weights, while a checkpoint with the average is written.
+    _had_states = False  # Whether this run has loaded more than a weights-only checkpoint.
 
     def __init__(
         self,
@@ -86,7 +87,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
     # Starting.
 
     def setup(self, trainer: Any, module: nn.Module, stage: str) -> None:
-        self._restored = self._prepared = False
+        self._restored = self._prepared = self._had_states = False
         if sum(other.state_key == self.state_key for other in _callbacks(trainer)) > 1:
             raise ValueError(f"Two callbacks would save their state as {self.state_key!r}. Give each its own name=.")
         self._leads(trainer)  # Refuses two that both save their average.
@@ -105,20 +106,23 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
         return self.leads([other for other in _callbacks(trainer) if overlaps(other)] or [self])
 
-    def _tree(self, trainer: Any, module: nn.Module) -> nn.Module:
+    def _tree(self, trainer: Any, module: nn.Module, submodule: str) -> nn.Module:
         # FSDPStrategy's outermost wrapper has the shards of every layer that is not wrapped itself.
-        for root in (self.ema and self.ema.pytree, trainer.strategy.model) if not self.submodule else ():
+        for root in (self.ema and self.ema.pytree, trainer.strategy.model) if not submodule else ():
             if _is_a(root, "FullyShardedDataParallel") and getattr(root, "module", None) is module:
                 return root  # type: ignore[return-value]
-        return module.get_submodule(self.submodule)
+        return module.get_submodule(submodule)
 
     def _prepare(self, trainer: Any, module: nn.Module) -> None:
         """Once per run or restore, and late: by now the model is built, restored, sharded and on its device."""
         if self._prepared:
             return
-        tree, resumed = self._tree(trainer, module), trainer.ckpt_path and not _is_tuners(trainer.ckpt_path)
+        tree = self._tree(trainer, module, self.submodule)
+        resumed = trainer.ckpt_path and not _is_tuners(trainer.ckpt_path)
         if resumed and not self._restored:
-            warn("the checkpoint has no average in it, so the average starts from the loaded weights.")
+            # With save_average, a weights-only checkpoint is the average, which is all that an evaluation needs.
+            if trainer.state.fn == "fit" or self._had_states or not self.save_average:
+                warn("the checkpoint has no average in it, so the average starts from the loaded weights.")
             self.ema = self._loaded = None
         if self.ema is None or self.ema.pytree is not tree:
             self.ema = None  # Or two stores would be alive at once.
@@ -218,10 +222,11 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
     def on_load_checkpoint(self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]) -> None:
         """Where the model has just been given an average, give it the training weights."""
-        state = checkpoint.get("callbacks", {}).get(self.state_key)
-        if state and "raw" in state:
-            integration.load_live(self._tree(trainer, module), state["raw"])
-        elif not state and {"current_model_state", "averaging_state", "state_dict"} <= checkpoint.keys():
+        self._had_states, states = True, _states(checkpoint)
+        for submodule, _, state in states:  # Also those of callbacks that this run lacks, or has renamed.
+            if "raw" in state:
+                integration.load_live(self._tree(trainer, module, submodule), state["raw"])
+        if not states and {"current_model_state", "averaging_state", "state_dict"} <= checkpoint.keys():
             # Written by Lightning's WeightAveraging.
             module.load_state_dict(checkpoint["current_model_state"], strict=getattr(module, "strict_loading", True))
             if checkpoint["averaging_state"].get("n_averaged", 1) > 0:
@@ -238,6 +243,12 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
 def _callbacks(trainer: Any) -> list[EMACallback]:
     return [callback for callback in trainer.callbacks if isinstance(callback, EMACallback)]
+
+
+def _states(checkpoint: Mapping[str, Any]) -> list[tuple[str, str, dict[str, Any]]]:
+    """The submodule, the name and the state of each average in a checkpoint."""
+    found = ((_STATE_KEY.fullmatch(str(key)), state) for key, state in checkpoint.get("callbacks", {}).items())
+    return [(key["submodule"] or "", key["name"] or "", state) for key, state in found if key and "ema" in state]
 
 
 def _is_a(value: Any, kind: str) -> bool:
@@ -295,8 +306,7 @@ def averaged_weights(
                 f"lightning.pytorch.utilities.consolidate_checkpoint`, or use the callback's ema.weights(gather=True)."
             )
         checkpoint = dict(torch.load(checkpoint, map_location="cpu", weights_only=weights_only))
-    found = ((_STATE_KEY.fullmatch(str(key)), state) for key, state in checkpoint.get("callbacks", {}).items())
-    states = [(key["submodule"], key["name"] or "", state) for key, state in found if key and "ema" in state]
+    states = _states(checkpoint)
     if not states:
         raise ValueError(
             "The checkpoint has no average in it. It must be written with emapytree's EMACallback in the "
@@ -308,7 +318,7 @@ def averaged_weights(
     weights = dict(checkpoint["state_dict"])
     own_keys = {path_of_key(key): key for key in weights}
 
-    def put_in(submodule: str | None, values: Mapping[str, Tensor], taken: set[str]) -> None:
+    def put_in(submodule: str, values: Mapping[str, Tensor], taken: set[str]) -> None:
         for path, value in values.items():
             key = own_keys.get(path_of_key(f"{submodule}.{path}" if submodule else path))
             if key is None or key in taken:

@@ -258,6 +258,12 @@ def test_a_shipped_checkpoint_loads_as_the_average_and_resumes_with_the_raw_weig
         trainer(pl, ema=resumed, max_epochs=2)[0].fit(again := module(pl), data(), ckpt_path=tmp_path / "step=10.ckpt")
         same(again, model)
         same(resumed.ema, whole.ema)
+    with pytest.warns(UserWarning, match="no average in it"):
+        other = trainer(pl, ema=shipping(name="renamed"), max_epochs=2)[0]
+        other.fit(again := module(pl), data(), ckpt_path=tmp_path / "step=10.ckpt")
+    same(again, model)
+    run.test(model, data(1), ckpt_path=tmp_path / "weights.ckpt")
+    same(model.seen[-1], model.seen[-2])
 
 
 def test_a_shipped_checkpoint_can_be_written_during_validation_and_during_the_warm_up(lightning, tmp_path):

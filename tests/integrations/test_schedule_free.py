@@ -93,7 +93,7 @@ def test_lightning(tmp_path, hook, save_average):
 
 def test_attach_to_the_wrapper_which_is_no_optimizer():
     model, reference = mlp(), Reference()
-    optimizer = schedulefree.ScheduleFreeWrapper(torch.optim.RMSprop(model.parameters(), 0.01))
+    optimizer = schedulefree.ScheduleFreeWrapper(torch.optim.SGD(model.parameters(), 0.01))
     ema = EMAPytree(model, schedule=0.5)
     ema.attach(optimizer)
     optimizer.train()
