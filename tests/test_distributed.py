@@ -24,4 +24,4 @@ def test_four_ranks_and_a_checkpoint_that_loads_on_three_and_on_one(tmp_path):
 
 
 def test_lightning_and_the_trainer_resume_and_ship_under_fsdp(tmp_path):
-    launch(2, tmp_path, "lightning_fsdp2", "lightning_fsdp1", "trainer_fsdp", module="trainers")
+    launch(2, tmp_path, "lightning_fsdp2", "lightning_fsdp1", "trainer_ddp", "trainer_fsdp", module="trainers")

@@ -146,9 +146,14 @@ class Regression(nn.Module):
         return {"loss": (self.net(x.to(self.net[0].weight.dtype)) - labels).square().mean()}
 
 
-# Accelerate turns FSDP and DeepSpeed on only for several accelerators.
-@mock.patch("accelerate.PartialState._prepare_backend", lambda *_: ("gloo", DistributedType.MULTI_GPU))
-@mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu")
+@contextlib.contextmanager
+def as_if_on_gpus():
+    """Accelerate turns FSDP and DeepSpeed on only for several accelerators."""
+    backend = mock.patch("accelerate.PartialState._prepare_backend", lambda *_: ("gloo", DistributedType.MULTI_GPU))
+    with backend, mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu"):
+        yield
+
+
 def check_trainer(folder, gather=full, ships=True, optim="adamw_torch", **options):
     from accelerate.state import AcceleratorState, GradientState
     from transformers import Trainer, TrainerCallback, TrainingArguments
@@ -210,7 +215,37 @@ def check_trainer(folder, gather=full, ships=True, optim="adamw_torch", **option
     same(resumed.ema.weights(gather=True), average)
 
 
+def check_adapter(folder, gather=full, **options):
+    """A LoRA run ships an ordinary adapter."""
+    from accelerate.state import AcceleratorState
+    from peft import LoraConfig, PeftModel, get_peft_model
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    from emapytree.huggingface import EMACallback
+
+    class Recorder(TrainerCallback, Reference):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            self.update(gather(model))
+
+    AcceleratorState._reset_state(True)
+    sizes = {"max_steps": 4, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "remove_unused_columns": False}
+    arguments = TrainingArguments(str(folder), learning_rate=0.05, optim="adamw_torch", **sizes, **quiet, **options)
+    model = get_peft_model(Regression(), LoraConfig(r=3, target_modules=["0", "2"]))
+    callbacks = [EMACallback(schedule=0.5, trainable_only=True, save_average=True), recorder := Recorder()]
+    trainer = Trainer(model, arguments, None, [{"x": row, "labels": torch.ones(1)} for row in X], callbacks=callbacks)
+    trainer.train()
+    trainer.save_model()
+    dist.barrier()
+    close(PeftModel.from_pretrained(Regression(), folder), recorder.values)
+
+
+def trainer_ddp(folder):
+    check_trainer(folder / "ddp", use_cpu=True)
+
+
 @without_offload
+@as_if_on_gpus()
 def trainer_fsdp(folder):
     for version, kind in ((2, "FULL"), (2, "SHARDED"), (1, "FULL"), (1, "SHARDED")):
         config = {"version": version, "state_dict_type": f"{kind}_STATE_DICT", "auto_wrap_policy": "NO_WRAP"}
@@ -218,3 +253,5 @@ def trainer_fsdp(folder):
         # Accelerate restores no optimizer state from FSDP1's shards, with an average or without.
         optim = "adamw_torch" if version == 2 else "rmsprop" if kind == "FULL" else "sgd"
         check_trainer(folder / f"{version}{kind}", ships=kind == "FULL", optim=optim, fsdp=True, fsdp_config=config)
+        if kind == "FULL":
+            check_adapter(folder / f"adapter{version}", fsdp=True, fsdp_config=config)

@@ -137,12 +137,14 @@ def lightning(folder):
         trainers.check_lightning(folder / "refused", strategy, gathered, save_average=True)
 
 
+@trainers.as_if_on_gpus()
 def trainer(folder):
-    def check(stage, **zero):
-        settings = config(stage, **zero) | {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto"}
-        trainers.check_trainer(folder / f"trainer{stage}", gathered, deepspeed=settings)
+    def settings(stage, **zero):
+        return config(stage, **zero) | {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto"}
 
     for stage in (1, 2, 3):
-        check(stage)
+        trainers.check_trainer(folder / f"trainer{stage}", gathered, deepspeed=settings(stage))
+    ungathered = functools.partial(settings, 3, stage3_gather_16bit_weights_on_model_save=False)
+    trainers.check_adapter(folder / "adapter", gathered, deepspeed=ungathered())
     with pytest.raises(ValueError, match="stage3_gather_16bit_weights_on_model_save"):
-        check(3, stage3_gather_16bit_weights_on_model_save=False)
+        trainers.check_trainer(folder / "refused", gathered, deepspeed=ungathered())
