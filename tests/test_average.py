@@ -3,6 +3,7 @@
 import itertools
 import math
 import sys
+import threading
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 from transformers import GPT2LMHeadModel
 
 from emapytree import EMAPytree, schedules
-from emapytree.checkpoints import _output, average
+from emapytree.checkpoints import _pieces, average
 
 from helpers import close, copied, net, python, same, shift
 
@@ -59,7 +60,8 @@ def written(folder, sources, *forms):
 @pytest.mark.parametrize("out", [None, "mean.safetensors", "mean.pt", "new/mean"])
 @pytest.mark.parametrize("weights", [None, [1, 0, 2, 0.5, 3, 1], [-2, 1, 1, 1, 1, 4]])
 def test_sources_of_every_form_mix(tmp_path, weights, out, monkeypatch):
-    monkeypatch.setattr(_output, "PIECE", 5)
+    monkeypatch.setattr(_pieces, "PIECE", 5)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     sources = states(len(WRITERS))
     found = average(written(tmp_path, sources, *WRITERS), weights, out=out and tmp_path / out)
     if out:
@@ -280,7 +282,30 @@ before = read("VmRSS:")
 average(sys.argv[2:] * 3, out=sys.argv[1], overwrite=True)
 print(read("VmHWM:") - before)
 """
-    assert float(python(code, tmp_path / "mean.safetensors", *paths)) < 24
+    assert float(python(code, tmp_path / "mean.safetensors", *paths, OMP_NUM_THREADS="1")) < 24
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_threads_give_the_same_bits_and_pass_on_an_error(tmp_path, monkeypatch, mode):
+    def fail_off_the_main_thread(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            failed.set()
+            raise OSError(5, "Input/output error")
+        return failed.wait(60) and False
+
+    sources = [{"w": nn.Parameter(torch.randn(1500, 1001).bfloat16()), "t": torch.randn(600, 500).T} for _ in range(3)]
+    paths, failed = written(tmp_path, sources), threading.Event()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    expected = average(sources)
+    close(expected, exact(sources), 4e-3)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    with mode():
+        same(average(sources), expected)
+        same(load_file(average(paths, out=tmp_path / "mean.safetensors")), expected)
+    monkeypatch.setattr("emapytree._base.reader.Reader.read_into", fail_off_the_main_thread)
+    with pytest.raises(OSError, match="Input/output"):
+        average(paths, out=tmp_path / "failed.safetensors")
+    assert not list(tmp_path.glob("*failed*"))
 
 
 def test_the_progress_bar(capsys):

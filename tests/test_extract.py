@@ -18,7 +18,7 @@ from test_huggingface import fresh_accelerate  # noqa: F401
 from torch import nn
 from torch_ema import ExponentialMovingAverage
 
-from emapytree import EMAPytree, PostHocEMA
+from emapytree import EMAPytree, PostHocEMA, compat
 from emapytree.__main__ import main
 from emapytree.checkpoints import extract
 from emapytree.lightning import EMACallback
@@ -308,6 +308,56 @@ def test_our_lightning_checkpoint_with_the_averages_of_submodules(tmp_path):
     fit(tmp_path / "last.ckpt", *callbacks)
     expected = prefixed("net.", callbacks[0].ema.weights()) | prefixed("head.", callbacks[1].ema.weights())
     same(extract(tmp_path / "last.ckpt"), expected)
+
+
+@pytest.mark.parametrize("save_average", [False, True])
+def test_our_lightning_checkpoint_with_named_averages(tmp_path, save_average):
+    plain = EMACallback(schedule=0.5, save_average=save_average)
+    slow = EMACallback(name="slow", schedule=0.9, rules={"head.*": "share"})
+    module, path = fit(tmp_path / "last.ckpt", plain, slow), tmp_path / "last.ckpt"
+    with pytest.raises(ValueError, match=r"several averages: 'emapytree'.*'emapytree:slow'"):
+        extract(path)
+    for key, callback in (("emapytree", plain), ("slow", slow)):
+        same(extract(path, key=key), callback.ema.weights())
+        same(extract(path, module, key=key), callback.ema.weights())
+    ema = EMAPytree(module, schedule=0.5)
+    import_state(ema, path, key="emapytree")
+    same(ema, plain.ema)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_our_lightning_checkpoint_whose_model_is_the_average(tmp_path, weights_only):
+    callback = EMACallback(name="shipped", schedule=0.5, save_average=True)
+    fit(tmp_path / "last.ckpt", callback, weights_only=weights_only)
+    same(extract(tmp_path / "last.ckpt"), callback.ema.weights())
+    ema = EMAPytree(lit.module(pl), schedule=0.5)
+    import_state(ema, tmp_path / "last.ckpt")
+    assert ema.step == 10
+
+
+def test_our_trainer_checkpoint_with_named_averages_and_its_shipped_model(tmp_path):
+    callbacks = {"raw": hf.callback(name="raw"), "0.9": hf.EMACallback(name="0.9", schedule=0.9, save_average=True)}
+    trainer = hf.trainer(tmp_path, None, callbacks.values())
+    trainer.train()
+    with pytest.raises(ValueError, match=r"several averages: 'ema-0\.9'.*'ema-raw'"):
+        extract(tmp_path / "checkpoint-6")
+    for name, callback in callbacks.items():
+        same(extract(tmp_path / "checkpoint-6", key=name), callback.ema.weights())
+        same(extract(tmp_path / "checkpoint-6" / f"ema-{name}.safetensors"), callback.ema.weights())
+    trainer.save_model(str(tmp_path / "shipped"))
+    with pytest.raises(ValueError, match="save_average=True"):
+        extract(tmp_path / "shipped")
+    same(extract(tmp_path / "shipped", hf.gpt(), key="model"), callbacks["0.9"].ema.weights())
+
+
+def test_the_states_of_the_stand_ins():
+    model = net()
+    first, second = compat.EMA(model, update_after_step=0, update_every=1), compat.EMAModel(model.parameters())
+    for _ in range(5):
+        shift(model)
+        first.update(), second.step(model.parameters())
+    same(extract({"ema": first.state_dict()}), first.ema_model)
+    torch.testing.assert_close(list(extract(second.state_dict(), model).values()), list(second.shadow_params))
 
 
 def test_lightnings_own_weight_averaging(tmp_path):

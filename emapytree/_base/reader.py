@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 import struct
 import sys
@@ -53,31 +54,32 @@ class Reader:
         """Whether this is a meta tensor of ours, which can only be read whole."""
         return id(tensor) in self._deferred
 
-    def read(self, tensor: Tensor, scratch: Tensor | None = None) -> Tensor:
-        """The values of a loaded tensor or of a view of one, on the CPU. Any other tensor is returned as it is.
-
-        They are put in `scratch`, a flat tensor of the same dtype, if they have to be read and it has the room.
-        """
+    def read(self, tensor: Tensor) -> Tensor:
+        """The values of a loaded tensor or of a view of one, on the CPU. Any other tensor is returned as it is."""
         if self.is_deferred(tensor):
             return self._deferred[id(tensor)][1]()
-        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-        origin = self._origins.get(tensor.untyped_storage().data_ptr()) if is_plain and tensor.numel() else None
-        if origin is None or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+        if self._origin(tensor) is None:
             return tensor
-        count = memory.extent(tensor)
-        if scratch is None or len(scratch) < count:
-            scratch = torch.empty(count, dtype=tensor.dtype, device="cpu")
-        with origin.path.open("rb") as file:
-            file.seek(origin.offset + int(tensor.storage_offset()) * tensor.element_size())
-            size = file.readinto(files.raw_bytes(scratch[:count]))
-            if size != count * tensor.element_size() or _version(os.fstat(file.fileno())) != origin.version:
-                raise OSError(f"{origin.path} changed while it was being read. Try again once it is complete.")
-        return scratch.as_strided(tensor.shape, tensor.stride())
+        flat = torch.empty(memory.extent(tensor), dtype=tensor.dtype, device="cpu")
+        self.read_into(flat, tensor, 0)
+        return flat.as_strided(tensor.shape, tensor.stride())
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        """Like `read`, but always in contiguous memory of its own."""
-        values = self.read(tensor)
-        return values.detach().to("cpu", copy=values is tensor).contiguous()
+    def read_into(self, flat: Tensor, tensor: Tensor, start: int) -> bool:
+        """Fill `flat` with a tensor's elements from `start` on, as they lie in its file. False if they are in none."""
+        if (origin := self._origin(tensor)) is None:
+            return False
+        with origin.path.open("rb") as file:
+            file.seek(origin.offset + (int(tensor.storage_offset()) + start) * tensor.element_size())
+            size = file.readinto(flat.view(torch.uint8).numpy().data)
+            if size != flat.nbytes or _version(os.fstat(file.fileno())) != origin.version:
+                raise OSError(f"{origin.path} changed while it was being read. Try again once it is complete.")
+        return True
+
+    def _origin(self, tensor: Tensor) -> _Origin | None:
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+        if not is_plain or not tensor.numel() or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+            return None
+        return self._origins.get(tensor.untyped_storage().data_ptr())
 
     def _file(self, path: Path) -> Any:
         with path.open("rb") as file:
@@ -96,15 +98,22 @@ class Reader:
         raise ValueError(f"{path} is not a file of torch.save or safetensors: {cause}. Check the path, or restore it.")
 
     def _safetensors(self, path: Path, version: tuple[int, int]) -> dict[str, Tensor]:
-        tensors = files.read(path)
-        with path.open("rb") as file:
+        """The library checks the file. Its own tensors would each keep some 40 KiB of the mapping in memory."""
+        with files.opened(path) as opened, path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(size))
-        for key, tensor in tensors.items() if sys.byteorder == "little" else ():
-            start = 8 + size + header[key]["data_offsets"][0] - tensor.storage_offset() * tensor.element_size()
-            if tensor.numel():
-                storage = tensor.untyped_storage()
-                self._origins[storage.data_ptr()] = _Origin(path, version, start, storage)
+            mapped = torch.from_file(str(path), False, version[0], dtype=torch.uint8, device="cpu").numpy()
+            tensors, dtypes = {}, {}
+            for key in opened.keys():  # noqa: SIM118
+                code, shape, (start, end) = (header[key][field] for field in ("dtype", "shape", "data_offsets"))
+                if code not in dtypes:
+                    dtypes[code] = opened.get_tensor(key).dtype
+                if not 0 < math.prod(shape) * dtypes[code].itemsize == end - start or sys.byteorder != "little":
+                    tensors[key] = opened.get_tensor(key)
+                    continue
+                tensors[key] = torch.frombuffer(mapped[8 + size :][start:end], dtype=dtypes[code]).view(shape)
+                storage = tensors[key].untyped_storage()
+                self._origins[storage.data_ptr()] = _Origin(path, version, 8 + size + start, storage)
         return tensors
 
     def _archive(self, path: Path, version: tuple[int, int]) -> Any:

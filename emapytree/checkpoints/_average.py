@@ -1,6 +1,5 @@
 """`average`: the weighted mean of saved checkpoints."""
 
-import functools
 import math
 import numbers
 import os
@@ -8,15 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
-import torch
 from torch import Tensor
 
 from .. import schedules
 from .._base import arguments, files, folders
 from .._base.errors import difference, names, warn
 from .._base.reader import Reader
-from . import _entries, _output
+from . import _entries, _output, _pieces
 from ._entries import Source, State
+from ._mean import Mean
 
 Weights = Iterable[float] | Callable[[int], float] | float | None
 # These scale an adapter or change its meaning, without changing a shape.
@@ -83,18 +82,18 @@ def average(  # type: ignore[misc]
     columns = _columns(models, reader)
     total = sum(column[0].nbytes for column in columns.values() if isinstance(column[0], Tensor))
     with tqdm(total=total, desc="average", unit="B", unit_scale=True, disable=not progress) as bar:
-        mean = _Mean(shares, reader, bar.update)
+        mean = Mean(shares, reader, bar.update)
         items = {name: mean.item(name, column) for name, column in columns.items()}
         if target is None:
-            result: dict[str, Any] | Path = _output.gathered(items)
+            result: dict[str, Any] | Path = _pieces.gathered(items)
         else:
             like = next(filter(None, (folders.model_folder(path) for path in paths[::-1] if path)), None)
             _output.write(target, items, like, overwrite)
             result = target
     if mean.unequal:
         warn(
-            f"{names(mean.unequal)} hold integers that differ between the sources, and are taken from the last. If "
-            f"they are quantized weights, the result is not their mean: dequantize the sources first."
+            f"{names(sorted(mean.unequal))} hold integers that differ between the sources, and are taken from the "
+            f"last. If they are quantized weights, the result is not their mean: dequantize the sources first."
         )
     return result
 
@@ -173,7 +172,7 @@ def _columns(models: list[_Model], reader: Reader) -> dict[str, list[Any]]:
                 continue
             value = state[name]
             try:
-                _output.check_readable(name, value, reader)
+                _pieces.check_readable(name, value, reader)
             except ValueError as error:
                 raise ValueError(f"{model.label}: {error}") from None
             if value.is_floating_point() and value.element_size() == 1:
@@ -190,71 +189,3 @@ def _columns(models: list[_Model], reader: Reader) -> dict[str, list[Any]]:
         key: [states[-1][name]] if name.endswith("_extra_state") else [state[name] for state in states]
         for key, name in zip(last.state, states[-1])
     }
-
-
-class _Mean:
-    """Sums one piece of one tensor at a time, so its memory depends on neither the sources nor the model."""
-
-    def __init__(self, shares: list[float], reader: Reader, advance: Callable[[int], Any]) -> None:
-        # Largest first, so that the partial sums stay away from zero. A source with no share may hold anything.
-        self._terms = sorted(((share, index) for index, share in enumerate(shares) if share), reverse=True)
-        self._reader, self._advance = reader, advance
-        self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
-        self.unequal: list[str] = []
-
-    def item(self, name: str, column: list[Any]) -> Any:
-        last = column[-1]
-        if not isinstance(last, Tensor):
-            return last
-        return _output.Item(last.shape, last.dtype, functools.partial(self._pieces, name, column))
-
-    def _pieces(self, name: str, column: list[Tensor]) -> Iterator[Tensor]:
-        last = column[-1]
-        is_averaged = len(column) > 1 and (last.is_floating_point() or last.is_complex())
-        for span in _output.spans(column, self._reader):
-            if is_averaged:
-                yield self._mean(column, span)
-            else:
-                part = _output.piece(last, span, self._reader)
-                others = column[:-1] if last.numel() > 1 else []  # A single integer is a counter.
-                if name not in self.unequal[-1:] and not all(torch.equal(self._read(x, span), part) for x in others):
-                    self.unequal.append(name)
-                yield part
-            self._advance((span.stop - span.start) * last.element_size())
-
-    def _buffer(self, use: str, dtype: torch.dtype, span: slice) -> Tensor:
-        count = span.stop - span.start
-        if count > _output.PIECE:
-            return torch.empty(count, dtype=dtype, device="cpu")
-        if (use, dtype) not in self._buffers:
-            self._buffers[use, dtype] = torch.empty(_output.PIECE, dtype=dtype, device="cpu")
-        return self._buffers[use, dtype][:count]
-
-    def _read(self, tensor: Tensor, span: slice) -> Tensor:
-        return _output.piece(tensor, span, self._reader, self._buffer("read", tensor.dtype, span))
-
-    def _mean(self, column: list[Tensor], span: slice) -> Tensor:
-        """A running mean, which leaves a value exact if it is the same in every source."""
-        dtype = column[0].dtype
-        wide = torch.complex64 if dtype.is_complex else torch.float32
-        if dtype.itemsize > wide.itemsize or self._terms[-1][0] < 0:  # Negative shares cancel the leading digits.
-            wide = torch.complex128 if dtype.is_complex else torch.float64
-        mean, widened = self._buffer("mean", wide, span), self._buffer("widened", wide, span)
-        (total, first), *others = self._terms
-        mean.copy_(self._read(column[first], span))
-        for share, index in others:
-            total += share
-            part = self._read(column[index], span)
-            mean.lerp_(part if dtype == wide else widened.copy_(part), share / total)
-        return mean if mean.sum().isfinite() else self._mean_with_infinities(column, span)
-
-    def _mean_with_infinities(self, column: list[Tensor], span: slice) -> Tensor:
-        """The plain sum, in which no infinity is subtracted from itself."""
-        wide = torch.complex128 if column[0].is_complex() else torch.float64
-        first = self._read(column[self._terms[0][1]], span).to(wide, copy=True)
-        total, same = torch.zeros_like(first), torch.ones_like(first, dtype=torch.bool)
-        for share, index in self._terms:
-            part = self._read(column[index], span).to(wide)
-            total.add_(part, alpha=share)
-            same &= part == first
-        return torch.where(same, first, total)

@@ -1,75 +1,27 @@
-"""Results that are computed piece by piece: gathered in memory, or streamed to a file or a model's folder."""
+"""Stream a result to a file or a model's folder, which is either whole or absent."""
 
 import functools
 import json
-import math
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._base import arguments, files, folders
 from .._base.errors import names, warn
-from .._base.reader import Reader
+from . import _pieces
+from ._pieces import Item
 
-PIECE = 2**18  # Elements. A few such buffers stay in the cache.
 _OTHER_WEIGHTS = (".distcp", ".pkl", ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite")
 _NOT_CARRIED = (*folders.SUFFIXES, folders.INDEX, *_OTHER_WEIGHTS, "trainer_state.json")
-
-
-@dataclass
-class Item:
-    """A tensor of the result. `pieces()` gives its elements in order, each piece valid until the next."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    pieces: Callable[[], Iterable[Tensor]]
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
-
-
-def check_readable(key: str, tensor: Tensor, reader: Reader) -> None:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
-    if not is_plain or (tensor.is_meta and not reader.is_deferred(tensor)):
-        raise ValueError(f"{key!r} is sparse, quantized, sharded or has no values. Save it as a whole, dense tensor.")
-
-
-def spans(tensors: list[Tensor], reader: Reader) -> list[slice]:
-    """How to cut tensors of one shape into pieces, for `piece`."""
-    count = tensors[0].numel()
-    can_cut = all(tensor.is_contiguous() and not reader.is_deferred(tensor) for tensor in tensors)
-    size = PIECE if can_cut else max(count, 1)
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
-
-
-def piece(tensor: Tensor, span: slice, reader: Reader, scratch: Tensor | None = None) -> Tensor:
-    part = tensor if span.stop - span.start == tensor.numel() else tensor.detach().view(-1)[span]
-    return reader.read(part, scratch).detach().cpu().reshape(-1)
-
-
-def copied(key: str, tensor: Tensor, dtype: torch.dtype, reader: Reader) -> Item:
-    check_readable(key, tensor, reader)
-    return Item(tensor.shape, dtype, lambda: (piece(tensor, span, reader) for span in spans([tensor], reader)))
-
-
-def gathered(items: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(items)
-    for key, item in items.items():
-        if isinstance(item, Item):
-            result[key], start = torch.empty(item.shape, dtype=item.dtype, device="cpu"), 0
-            for part in item.pieces():
-                result[key].view(-1)[start : start + len(part)] = part
-                start += len(part)
-    return result
 
 
 def checked_target(out: str | os.PathLike[str], overwrite: bool, sources: Iterable[Path | None]) -> Path:
@@ -118,7 +70,7 @@ def write(target: Path, items: Mapping[str, Any], like: Path | None, overwrite: 
         target.parent.mkdir(parents=True, exist_ok=True)
         if is_pickle:
             with partial.open("wb") as file:
-                torch.save(gathered(items), file)
+                torch.save(_pieces.gathered(items), file)
             files.sync(partial)
         elif target.suffix == ".safetensors":
             _stream(partial, items)
@@ -197,9 +149,19 @@ def _stream(path: Path, items: Mapping[str, Item]) -> None:
         header[key] = {"dtype": _code(item.dtype), "shape": list(item.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    buffers, lock = _pieces.Buffers(), threading.Lock()
+
+    def put(key: str, span: slice, part: Tensor) -> None:
+        dtype = items[key].dtype
+        data = files.raw_bytes(part if part.dtype == dtype else _pieces.copy(buffers.get("", dtype, len(part)), part))
+        offset = 8 + len(text) + header[key]["data_offsets"][0] + span.start * dtype.itemsize
+        with lock:
+            file.seek(offset)
+            file.write(data)
+        if sys.platform == "linux" and len(data) >= 2**20:  # Has the disk start now, and not in the final sync.
+            os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
+
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for key in keys:
-            for part in items[key].pieces():
-                file.write(files.raw_bytes(part.to(items[key].dtype)))
+        _pieces.compute({key: items[key] for key in keys}, put)
     files.sync(path)
