@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -218,6 +218,8 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
             raw = integration.gathered({path: live[path] for path in untied.values()}, keep=_may_write(trainer))
             self._raw = {path: value.detach().clone() for path, value in raw.items()}
             stack.callback(setattr, self, "_raw", None)
+        else:
+            stack.enter_context(_marked(trainer.strategy, int(self.ema.step)))
         stack.enter_context(self.evaluating())
 
     def on_load_checkpoint(self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]) -> None:
@@ -269,6 +271,19 @@ def _may_write(trainer: Any) -> bool:
 def _is_tuners(path: Any) -> bool:
     """Whether this is the temporary checkpoint of a search for the learning rate or the batch size."""
     return os.path.basename(str(path)).startswith((".lr_find_", ".scale_batch_size_"))
+
+
+@contextlib.contextmanager
+def _marked(strategy: Any, step: int) -> Iterator[None]:
+    """A weights-only checkpoint has no callback's state, so this is how `extract` knows it to hold the average."""
+    own, save = vars(strategy).get("save_checkpoint"), strategy.save_checkpoint
+    strategy.save_checkpoint = lambda checkpoint, *a, **k: save({**checkpoint, "emapytree_step": step}, *a, **k)
+    try:
+        yield
+    finally:
+        del strategy.save_checkpoint
+        if own is not None:
+            strategy.save_checkpoint = own
 
 
 def _save_checkpoint(

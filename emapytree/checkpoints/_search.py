@@ -44,8 +44,8 @@ def _unmarked(state: State, accept_plain: bool) -> list[Candidate]:
         raise ValueError("It holds no weights. Pass the state that has the average.")
     if list(groups) != [""]:
         raise ValueError(
-            f"It holds no average in a known layout. If one of {names(groups)} is the average, choose it with "
-            f"key= (--key)."
+            f"It holds no average in a known layout. If one of {names(groups)} is the average, as in a model "
+            f"that was saved with save_average=True, choose it with key= (--key)."
         )
     if not accept_plain:
         raise ValueError(
