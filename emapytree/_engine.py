@@ -357,6 +357,7 @@ def _before_tracing(held: "weakref.ref[Engine]") -> Callable[[], bool]:
             warn("a compiled ema(x) cannot wait for an update in the background, so overlap is switched off.")
             engine.set_overlap(False)
         engine.averaged_tree()
+        engine.view.prepare_for_graph()
         return True
 
     return prepare

@@ -69,6 +69,69 @@ def test_a_teacher_is_compiled_once_and_stays_current(kind):
     assert counter.frame_count == 1
 
 
+class Lookup(nn.Module):
+    """Reads a frozen table and an unsaved buffer, which a view shares with it, in the ways that transformers do."""
+
+    def __init__(self, write=None):
+        super().__init__()
+        self.table, self.head, self.write = nn.Embedding(4, 3).requires_grad_(False), nn.Linear(3, 3), write
+        self.register_buffer("angles", torch.arange(8.0), persistent=False)
+
+    def forward(self, ids):
+        if self.write:
+            self.write(self.angles)
+        x = self.table(ids) + self.table.weight[ids]
+        x += self.angles[None, :3].float().expand(2, -1).to(x.device).cos() * self.angles.chunk(2)[1][0]
+        return self.head(x) @ self.table.weight.T
+
+
+def test_leaves_that_are_shared_with_the_live_model_are_read_in_a_full_graph():
+    ema, ids = started(Lookup(), trainable_only=True), torch.tensor([0, 2])
+    call, counter = compiled(lambda ids: ema(ids))
+    for _ in range(3):
+        shift(ema.pytree)
+        ema.pytree.angles += 1
+        ema.update()
+        output = call(ids)
+        assert type(output) is torch.Tensor
+        torch.testing.assert_close(output, ema.export()(ids))
+    ema.pytree.angles = torch.ones(8)
+    torch.testing.assert_close(ema(ids), ema.export()(ids))
+    ema.pytree.angles += 1
+    torch.testing.assert_close(ema(ids), ema.export()(ids))
+    torch.testing.assert_close(call(ids), ema.export()(ids))
+    assert counter.frame_count == 1
+    assert ema.ema_model.table.weight.data_ptr() == ema.pytree.table.weight.data_ptr()
+
+
+def test_a_view_with_a_shared_buffer_that_is_compiled_by_itself_breaks_its_graph():
+    ema, ids = started(Lookup(), trainable_only=True), torch.tensor([0, 2])
+    with pytest.raises(Unsupported, match=r"Call ema\(x\)"):
+        compiled(ema.ema_model)[0](ids)
+    torch.testing.assert_close(compiled(ema.ema_model, fullgraph=False)[0](ids), ema.export()(ids))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda t: t.add_(1),
+        lambda t: t[:3].add_(1),
+        lambda t: t.data.mul_(2),
+        lambda t: t.detach().float().view(2, -1).T.unbind()[0].fill_(7),
+        lambda t: t.__setitem__(1, 5),
+    ],
+    ids=["itself", "a slice", "data", "a chain of views", "an item"],
+)
+def test_a_compiled_write_to_a_shared_leaf_does_not_reach_the_live_model(write):
+    ema, ids = started(Lookup(write), trainable_only=True), torch.tensor([0, 2])
+    before, expected = copied(ema.pytree), ema.export()(ids)
+    torch.testing.assert_close(compiled(lambda ids: ema(ids), fullgraph=False)[0](ids), expected)
+    assert ema.pytree.angles.tolist() == list(range(8))
+    weight = ema.ema_model.table.weight
+    compiled(write, fullgraph=False)[0](weight)
+    same(ema.pytree, before)
+
+
 def test_a_parent_with_its_teacher_compiles_and_its_copy_reads_its_own():
     class Pair(nn.Module):
         def __init__(self):

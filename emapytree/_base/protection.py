@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import memory, torch_private
+from . import graphs, memory, torch_private
 
 _IN_PLACE_OPERATORS = {"__setitem__"} | {
     f"__i{operator}__"
@@ -31,13 +31,15 @@ class Protected(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return _traced(func, types, args, kwargs)
         with torch_private.without_subclasses():
             if func in _PURE:
                 return func(*args, **kwargs)
             for tensor in _protected(_written(func, args, kwargs)):
                 _move_off(tensor)
             result = func(*args, **kwargs)
-            if not torch.compiler.is_compiling():
+            if not (torch.compiler.is_compiling() or torch_private.is_in_checked_graph(func)):
                 _protect_views(result, (*args, *kwargs.values()))
             return result
 
@@ -135,9 +137,14 @@ def _protected_type(kind: type) -> type:
     return Protected if kind in (Tensor, nn.Parameter) else type(kind.__name__, (Protected, kind), {})
 
 
+@torch_private.called_while_tracing
+def _name(func: Any) -> str:
+    return str(getattr(func, "__name__", "")).partition(".")[0]
+
+
 def _written(func: Any, args: Any, kwargs: Any) -> Any:
     """The arguments that a call may write, by torch's conventions and the few exceptions to them."""
-    name = getattr(func, "__name__", "").partition(".")[0]
+    name = _name(func)
     if name in ("requires_grad_", "share_memory_", "detach_"):
         return ()
     if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
@@ -159,8 +166,6 @@ def _protected(values: Any) -> list[Protected]:
 
 
 def _move_off(tensor: Protected) -> None:
-    if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(_move_off)(tensor)  # type: ignore[no-any-return]
     if tensor._protection.covers(tensor):
         tensor._protection.move_to_copy()
 
@@ -172,3 +177,30 @@ def _protect_views(result: Any, arguments: Any) -> None:
                 if tensor._protection.covers(output):
                     tensor._protection.add(output)
                     break
+
+
+def _traced(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """A graph may read protected parameters. It cannot protect a view of one, so it takes a copy instead."""
+    if _protected(_written(func, args, kwargs)):
+        reason = "The averaged model writes to a tensor that it shares with the live one. Use ema.export()."
+    elif not all(map(torch_private.is_parameter, _protected((*args, *kwargs.values())))):
+        reason = "torch cannot compile a buffer that is shared with the live model. Call ema(x), which copies it."
+    else:
+        with torch_private.without_subclasses():
+            result = func(*args, **kwargs)
+            if not (args and isinstance(args[0], Protected) and _may_return_view(_name(func))):
+                return result
+            return type(result)(map(_apart, result)) if type(result) in (list, tuple) else _apart(result)
+    return graphs.outside(reason, Protected.__torch_function__, func, types, args, kwargs)
+
+
+def _apart(value: Any) -> Any:
+    """The compiler drops the copy again unless it is written."""
+    return value.clone() if isinstance(value, Tensor) and not isinstance(value, Protected) else value
+
+
+@torch_private.called_while_tracing
+def _may_return_view(name: str) -> bool:
+    if name.startswith("__"):
+        return name in ("__get__", "__getitem__", "__pos__")
+    return name.startswith(("atleast_", "broadcast_", "type_as", "meshgrid")) or torch_private.may_alias(name)

@@ -43,6 +43,12 @@ DUMMY_STEP = ("torch.distributed.checkpoint.state_dict", "_init_optim_state")
 PACKED_PARAMETERS = "_packed_params"
 
 
+def called_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler: a second's work."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def version(tensor: Tensor) -> int:
     """How often the tensor has been written in place, other than through `.data`."""
     return tensor._version
@@ -65,6 +71,11 @@ def mark_as_parameter(tensor: Tensor, is_parameter: bool | None) -> None:
         vars(tensor)["_is_param"] = True
 
 
+def is_parameter(tensor: Tensor) -> bool:
+    """`isinstance(tensor, nn.Parameter)`, of which torch.compile asks only the class."""
+    return isinstance(tensor, nn.Parameter) or getattr(tensor, "_is_param", False)
+
+
 def intercepts_functions(kind: type[Tensor]) -> bool:
     """Whether a tensor class has a `__torch_function__` or a `__torch_dispatch__` of its own."""
     function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
@@ -72,11 +83,23 @@ def intercepts_functions(kind: type[Tensor]) -> bool:
     return function not in usual or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+@called_while_tracing
 def declares_writes(function: Any) -> bool:
     """Whether this is an operator from `torch.ops` whose schema says that it writes an argument."""
     if isinstance(function, torch._ops.OpOverloadPacket):
         function = getattr(function, "default", None)
     return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
+
+
+def is_in_checked_graph(function: Any) -> bool:
+    """True for the operators of a compiled graph's first run, which torch watches in a mode that rejects subclasses."""
+    return isinstance(function, torch._ops.OpOverload) and torch._C._len_torch_dispatch_stack() > 0
+
+
+def may_alias(name: str) -> bool:
+    """False if the schemas of the operator with this name say that its results are never views of its arguments."""
+    schemas = [s for s in torch._C._jit_get_schemas_for_operator(f"aten::{name}") if not s.is_mutable]
+    return not schemas or any(result.alias_info for schema in schemas for result in schema.returns)
 
 
 def module_tables(module: nn.Module) -> tuple[Any, Any, Any]:
@@ -104,12 +127,6 @@ def graph_break(reason: str) -> None:
     """End the graph that torch.compile is tracing, and say why where torch can."""
     if _BREAKS_TAKE_A_REASON:
         torch._dynamo.graph_break(msg=reason)
-
-
-def called_while_tracing(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, which would import the compiler: a second's work."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 def library() -> ctypes.CDLL:

@@ -31,6 +31,7 @@ class Link:
         self.live_form = self.dtype, device  # What the live tree last asked for. The user may have cast the leaf since.
         self.taken_over = False  # Whether the view's own forward has put another tensor in a buffer's place.
         self.follows_mode = False  # Whether its layer has rewritten it on a change of mode.
+        self.is_apart = False  # Whether it shows a copy of a live tensor, for a compiled graph's sake.
         self.after_mode_change: Tensor | None = None  # What that left in a stored leaf, to tell later edits from it.
         self._place: Any = None  # Where it left it.
         self._protection: Protection | None = None
@@ -54,7 +55,7 @@ class Link:
     @torch.inference_mode(False)
     def _new_base(self) -> Tensor:
         # The live layer merges into its own tensor too, so the view cannot stand on that.
-        return self.source.to(self.device, self.dtype, copy=self.follows_mode and self.slot is None)
+        return self.source.to(self.device, self.dtype, copy=(self.follows_mode or self.is_apart) and self.slot is None)
 
     def _protect(self) -> None:
         if self._protection:
@@ -120,6 +121,16 @@ class Link:
         self.follows_mode, self.base = True, values.to(self.device, self.dtype, copy=True)
         if move_leaf:
             self.return_to_base()
+
+    def prepare_for_graph(self) -> bool:
+        """torch can compile a protected tensor only if it is a parameter. True if the leaf has moved to a copy."""
+        if self.slot or self.taken_over or not self._protection or isinstance(self.leaf, nn.Parameter):
+            return False
+        self._protection.end()
+        self._protection, self._protected, self.is_apart = None, False, True
+        if self.is_on_base():
+            self.show(self.source, self.dtype, self.device)
+        return True
 
     def copy_edits_after_mode_change(self) -> None:
         values, before = self.values(), self.after_mode_change

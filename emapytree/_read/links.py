@@ -39,7 +39,12 @@ class Links:
         if [(slot, id(t)) for slot, t in mirrors.items()] != [(slot, id(t)) for slot, t in self.mirrors.items()]:
             self.mirrors = mirrors
         self.copies = [link for link in links if link.is_copy]
-        self.outside_pass = [link for link in self.copies if link.slot not in mirrors]
+        self.apart: dict[Any, list[Link]] = {}
+        for link in links:
+            if link.is_apart and not link.follows_mode:
+                self.apart.setdefault((link.dtype, link.device), []).append(link)
+        apart = {link for group in self.apart.values() for link in group}
+        self.outside_pass = [link for link in self.copies if link.slot not in mirrors and link not in apart]
         self.moved_off = [link for link in links if not link.taken_over and not link.is_on_base()]
         self._stored_copies = [link for link in self.copies if link.slot]
         self._averages = [link.source for link in self._stored_copies]
@@ -177,6 +182,11 @@ class Links:
         for link, source in moved:
             link.show(source, link.dtype, source.device if source.device != link.source.device else link.device)
         return bool(moved)
+
+    def copy_apart(self) -> None:
+        with torch_private.inference_mode(True):
+            for links in self.apart.values():
+                torch_private.foreach_copy_([link.base for link in links], [link.source for link in links])
 
     def note_update(self) -> None:
         if self._averages:

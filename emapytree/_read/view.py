@@ -49,7 +49,13 @@ class View(NoView):
     def current(self, owner: Any) -> Any:
         if self._snapshots and (self._snapshots_are_old or any(map(leaves.is_deleted, self._snapshots))):
             self._follow(owner.plan.walk)
+        if self._links.apart:
+            self._links.copy_apart()
         return self.tree
+
+    def prepare_for_graph(self) -> None:
+        if [link for link in self._links.by_path.values() if link.prepare_for_graph()]:
+            self._watch()
 
     # Following the live tree.
 
@@ -204,6 +210,8 @@ class View(NoView):
         self._snapshots_are_old, links = True, self._links
         if links.outside_pass or links.moved_off or self.reacts_to_mode:
             self._refresh(links.outside_pass)
+        if links.apart:
+            links.copy_apart()
         links.note_update()
 
     def copy_from_store(self) -> None:

@@ -41,6 +41,9 @@ class NoView:
     def current(self, owner: Any) -> Any:
         return self.tree
 
+    def prepare_for_graph(self) -> None:
+        """torch.compile is about to trace the tree."""
+
     def copy_edits_to_store(self) -> None: ...
 
     def copy_from_store(self) -> None: ...

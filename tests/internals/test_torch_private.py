@@ -95,6 +95,7 @@ def test_modules():
 
 
 def test_tracing():
+    assert list(map(torch_private.may_alias, ["t", "reshape", "half", "mul", "embedding"])) == [1, 1, 1, 0, 0]
     calls = []
     note = torch_private.called_while_tracing(lambda: bool(calls.append(0)))
     step = torch.compile(lambda x: x + note(), backend="eager", fullgraph=True)
