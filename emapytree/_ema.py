@@ -164,6 +164,7 @@ class EMAPytree(Average):
     def reset(self, pytree: Any = None) -> None:
         """Start again from the live values, or from this tree's, at step 0."""
         self._copy_from(self._tree(pytree), "reset", Clock(initted=1))
+        self._engine.holds_given_weights = pytree is not None and pytree is not self.pytree
 
     def restart(self) -> None:
         """Become as newly built: the first update copies, so weights that are loaded before it are picked up."""
@@ -176,8 +177,10 @@ class EMAPytree(Average):
     def _copy_from(self, tree: Any, action: str, clock: Clock | None) -> None:
         engine = self._engine
         swap.refuse_inside(engine, action)
-        walk = engine.plan_for(tree).walk
+        plan = engine.plan_for(tree)
+        walk = plan.walk
         swap.refuse_inside(engine, action, walk)
+        engine.warn_if_merged(plan)
         slots = [slot for slot in engine.store.slots if clock or slot.rule != "keep"]
         values = [(slot, 0, leaves.as_tensor(slot.paths[0], walk.leaves[slot.paths[0]])) for slot in slots]
         engine.rewrite(action, values, clock)
@@ -198,6 +201,7 @@ class EMAPytree(Average):
             clock = Clock(initted=1)
             clock.jump_to(arguments.integer("step", step, 0), self.update_after_step, self.update_every)
         engine.rewrite("load", values, clock)
+        engine.holds_given_weights = step is None and not engine.is_averaging()
 
     def update_moving_average(self, ma_pytree: Any, current_pytree: Any, current_decay: float | None = None) -> None:
         """Move `ma_pytree` toward `current_pytree` once, by the current decay unless one is given.
@@ -266,6 +270,7 @@ class EMAPytree(Average):
         engine = self._engine
         engine.warn_if_not_averaged()
         plan = engine.current_plan(engine.live)
+        plan.refuse_if_merged()
         with engine.reading():
             opened = swap.Swap(engine, plan.targets, plan.is_valid)
         try:
@@ -291,6 +296,7 @@ class EMAPytree(Average):
                     "or ema.copy_to(model). For diffusers' copy_to(parameters), use emapytree.compat.EMAModel."
                 ) from error
             raise
+        plan.refuse_if_merged()
         swap.refuse_inside(None, "write the average for good", plan.walk)
         with engine.reading() as store:
             shared = {} if plan.tree is engine.live else export.shared_values(engine.walk(engine.live), store)

@@ -22,7 +22,7 @@ from ._update.plan import Plan
 from ._update.runners import Inline, Overlap
 from .schedules import _rate, _warn_of_float32
 
-_DERIVED = ("plan", "view", "warned", "_finalizer", "_before_tracing")
+_DERIVED = ("plan", "view", "warned", "holds_given_weights", "_finalizer", "_before_tracing")
 
 
 class Engine:
@@ -47,6 +47,7 @@ class Engine:
         self.plan: Plan | None = None
         self.view = SuppliedView(self.store) if isinstance(self.store, SuppliedStore) else NoView()
         self.warned: set[str] = set()
+        self.holds_given_weights = False  # Since the last update, from anywhere but the live tree.
         self._finalizer = weakref.finalize(self, self.runner.forget)
         self._before_tracing = _before_tracing(weakref.ref(self))
 
@@ -77,14 +78,17 @@ class Engine:
         t, n, u = self.clock.counts(step, self.update_after_step)
         if not self.clock.initted or t <= 0:
             rates = [1.0] * len(self.schedules)
+            self._warn_if_copy_overwrites()
         elif decay is not None:
             rates = [1 - decay]
         else:
             rates = [_rate(schedule, t, n, u) for schedule in self.schedules]
         counters = {"step": step, "initted": 1, "applied_at": step, "gap": n, "updates": u}
-        plan = self.current_plan(live)
-        if plan.frozen and any(leaf.requires_grad for leaf in plan.frozen):
+        plan = self.current_plan(live, may_drop=True)
+        if plan.frozen and plan.has_thawed():
             plan = self._answer_thawing(plan)
+        if plan.adapters:
+            self.warn_if_merged(plan)
         if not self.move(plan, rates, counters):
             self.clock.step = step
 
@@ -123,8 +127,11 @@ class Engine:
 
     # The plan.
 
-    def current_plan(self, live: Any) -> Plan:
-        """A valid plan of the live tree, or of its successor, with no update in flight and the view linked."""
+    def current_plan(self, live: Any, may_drop: bool = False) -> Plan:
+        """A valid plan of the live tree, or of its successor, with no update in flight and the view linked.
+
+        Only with `may_drop` does `on_change="adapt"` let go of averages: a mere read must lose nothing.
+        """
         self.runner.wait()
         self.view = self.view.checked()
         plan = self.plan
@@ -135,7 +142,11 @@ class Engine:
             plan = None
             self.view.copy_edits_to_store()
             walk = self.walk(live)
-            if self.on_change == "adapt" and not self.store.fits(walk):
+            if (
+                self.on_change == "adapt"
+                and not self.store.fits(walk)
+                and (may_drop or not self.store.changes(walk)[1])
+            ):
                 swap.refuse_inside(self, "adapt", walk)
                 self.store.adapt(walk)
             plan, self.iterators = Plan(walk, self.store), walk.iterators
@@ -159,7 +170,8 @@ class Engine:
         """With `on_change="adapt"`, what is saved or loaded has the shapes that the model has now."""
         if self.on_change == "adapt" and not swap.OPEN:
             with contextlib.suppress(TypeError, ValueError, RuntimeError):  # A broken model must not strand the store.
-                self.current_plan(self.live)
+                if (plan := self.current_plan(self.live)).has_thawed():
+                    self._answer_thawing(plan)
 
     def plan_for(self, tree: Any) -> Plan:
         """A plan that reads any tree. The store follows it only if it is the live one."""
@@ -229,7 +241,7 @@ class Engine:
 
             def write() -> None:
                 store.write(values)
-                self.clock = clock or self.clock
+                self.clock, self.holds_given_weights = clock or self.clock, False
                 self._drop_derived()
 
             despite_interrupts(write)
@@ -263,6 +275,8 @@ class Engine:
             self.runner.wait()
         else:
             plan = self.current_plan(self.live)
+            if plan.adapters:
+                plan.refuse_if_merged()
             if type(self.view) is NoView:
                 self.view = View(self, self.store, plan.walk)
         if not self.clock.initted:
@@ -321,6 +335,22 @@ class Engine:
                 f"the warm-up of {self.update_after_step} steps has not ended, so at step {clock.step} the average is "
                 f"only a copy of the weights of step {clock.applied_at}. Use the live weights, or pass "
                 f"update_after_step=0 and update_every=1."
+            )
+
+    def _warn_if_copy_overwrites(self) -> None:
+        if self.holds_given_weights:
+            self.holds_given_weights = False
+            warn(
+                f"the weights that the average was given are overwritten by the live ones, since updates copy during "
+                f"the warm-up of {self.update_after_step} steps. To go on from them, pass update_after_step=0."
+            )
+
+    def warn_if_merged(self, plan: Plan) -> None:
+        if not self.store.shared and "merged" not in self.warned and (merged := plan.merged()):
+            self.warned.add("merged")
+            warn(
+                f"the adapters of {names(merged)} are merged into their weights, so the average will count them "
+                f"twice. Unmerge them first, as they are in training, or pass trainable_only=True."
             )
 
     def _report_nonfinite(self, where: str) -> None:

@@ -36,17 +36,16 @@ def test_matching_leaves_keep_their_average_and_new_ones_start_live(dtype, how):
     run(ema, 2)
     view, old = ema.ema_pytree, ema.weights(torch.float32)
     grow(model)
+    grown = copied(model)
     if how == "adapt":
         with refused(ema, ValueError, r"adapt\(\).*on_change='adapt'"):
             ema.update()
         ema.adapt()
-    else:
-        ema.state_dict()
-    start = {
-        **copied(model),
-        **dict.fromkeys(["words.weight", "head.weight"], torch.cat([old["words.weight"], torch.full((2, 2), 9.0)])),
-    }
-    run(ema, 1)
+    shift(model)
+    ema.update()
+    fresh = grown if how == "adapt" else copied(model)  # The option adapts within the update.
+    words = torch.cat([old["words.weight"], fresh["words.weight"][3:]])
+    start = {**fresh, "words.weight": words, "head.weight": words}
     close(ema.weights(torch.float32), {key: (start[key].float() + value) / 2 for key, value in copied(model).items()})
     same(view, ema.weights())
     assert ema.step == 4 and view["head"].weight is view["words"].weight
@@ -129,3 +128,54 @@ def test_adapting_is_refused_inside_a_swap_and_a_failure_changes_nothing():
     with refused(ema, TypeError, "'odd'.*sparse"):
         ema.adapt({**tree, "odd": torch.ones(1).to_sparse()})
     assert ema.pytree is tree
+
+
+@pytest.mark.parametrize("read", ["weights", "state_dict"])
+def test_a_read_drops_no_average_even_if_changes_are_accepted(read):
+    model = net()
+    ema = started(model, on_change="adapt")
+    run(ema, 3)
+    before, head, model[3] = ema.weights(), model[3], nn.Identity()
+    getattr(ema, read)()
+    with pytest.raises(ValueError, match=r"lacks '3\.bias'.*adapt\(\)"):
+        ema(torch.ones(2, 3))
+    model[3] = head
+    same(ema.weights(), before)
+
+
+@pytest.mark.parametrize(
+    ("change", "origins"),
+    [
+        ("del model[0]", {"0": "1", "1": "2"}),
+        ("model.insert(0, nn.Linear(2, 2))", {"0": None, "1": "0", "2": "1", "3": "2"}),
+        ("model[1] = nn.Sequential(model[1])", {"0": "0", "1.0": "1", "2": "2"}),
+    ],
+)
+@pytest.mark.parametrize("met", [False, True])
+def test_a_layer_that_is_renumbered_or_wrapped_takes_its_average_along(change, origins, met):
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
+    ema = started(model)
+    run(ema, 3)
+    before = ema.weights()
+    exec(change)
+    if met:
+        with pytest.raises(ValueError, match="adapt"):
+            ema.update()
+    ema.adapt()
+    for now, then in origins.items():
+        expected = before[f"{then}.weight"] if then else model.state_dict()[f"{now}.weight"]
+        assert torch.equal(ema.weights()[f"{now}.weight"], expected)
+
+
+def test_a_run_that_has_thawed_a_layer_resumes_in_a_model_thawed_alike():
+    def thawed():
+        model = net()
+        model[0].requires_grad_(False)
+        ema = started(model, trainable_only=True, on_change="adapt")
+        model.requires_grad_(True)
+        return ema
+
+    first, second = thawed(), thawed()
+    run(first, 3)
+    second.load_state_dict(first.state_dict())
+    same(second.weights(), first.weights())

@@ -166,3 +166,11 @@ def test_the_first_matching_rule_wins_among_names_and_globs():
     shift(tree, 2)
     ema.update()
     assert [value.item() for value in ema.weights().values()] == [2, 0, 1, 0]
+
+
+@pytest.mark.parametrize("method", ["reset", "load_weights"])
+def test_given_weights_that_the_warm_up_overwrites_draw_a_warning(method):
+    ema = EMAPytree(net())
+    getattr(ema, method)(net().state_dict())
+    with pytest.warns(UserWarning, match="overwritten.*update_after_step=0"):
+        ema.update()

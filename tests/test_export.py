@@ -4,7 +4,7 @@ import pytest
 import torch
 from flax import nnx
 from peft import LoraConfig, get_peft_model
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from helpers import close, copied, net, run, same, shift, started
 
@@ -132,3 +132,24 @@ def test_a_flax_view_is_in_eval_mode_and_keeps_the_mode_that_it_is_given():
     ema.ema_pytree.train()
     ema.update()
     assert not ema.ema_pytree.dropout.deterministic
+
+
+def llama(**options):
+    sizes = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, initializer_range=0.5, **options))
+
+
+def test_a_half_precision_export_computes_what_it_does_once_saved_and_loaded(tmp_path):
+    exported, tokens = started(llama()).export("bfloat16"), torch.randint(8, (1, 500))
+    exported.save_pretrained(tmp_path)
+    assert torch.equal(exported(tokens).logits, LlamaForCausalLM.from_pretrained(tmp_path)(tokens).logits)
+
+
+def test_a_long_input_to_the_live_model_does_not_stretch_the_views_rotary_embedding():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    model, short = llama(max_position_embeddings=8, rope_parameters=rope), torch.arange(4)[None]
+    ema = started(model)
+    expected = ema(short).logits
+    model(torch.randint(8, (1, 30)))
+    ema.update()
+    torch.testing.assert_close(ema(short).logits, expected)

@@ -151,3 +151,21 @@ def test_a_flax_model_trains_averages_and_resumes():
         resumed.update(params) if index > 30 else None
     same(resumed, ema)
     assert loss(ema.ema_pytree) < 0.01 * loss(linen())
+
+
+def test_what_is_written_to_a_flax_view_reaches_the_average():
+    model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0)))
+    ema = started(model)
+    view = ema.ema_pytree
+    view.layers[0].kernel[...] = jnp.full((2, 2), 5.0)
+    view.train()
+    view(jnp.ones((4, 2)))
+    exported = ema.export()
+    assert exported.layers[0].kernel[...].tolist() == [[5, 5], [5, 5]]
+    assert exported.layers[1].mean[...].tolist() == [5, 5] != model.layers[1].mean[...].tolist()
+
+
+def test_flaxs_singular_vectors_are_copied():
+    old = flax.linen.SpectralNorm(flax.linen.Dense(2)).init(jax.random.key(0), jnp.ones(2), update_stats=True)
+    new = nnx.SpectralNorm(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+    assert "copy: 1" in repr(started(old)) and "copy: 1" in repr(started(new))

@@ -156,3 +156,16 @@ def test_an_old_copy_from_the_warm_up_comes_with_a_warning(read):
     run(ema, 8)
     with pytest.warns(UserWarning, match="warm-up of 100 steps has not ended.*step 1"):
         eval(f"ema.{read}")
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_layer_that_is_replaced_inside_is_reported_with_the_training_values(frozen):
+    model = net().eval()
+    model[0].requires_grad_(not frozen)
+    ema = started(model, trainable_only=True)
+    run(ema, 2)
+    before = copied(model)
+    with pytest.raises(RuntimeError, match=r"'0\.weight'.*replaced.*export") as raised, ema.swapped():
+        model[0] = nn.utils.fuse_linear_bn_eval(model[0], model[1])
+    same(raised.value.weights, before)
+    same(model, before)

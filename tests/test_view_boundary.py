@@ -1,13 +1,16 @@
 """Nothing done to the view reaches the live model, and nothing done to it strands the average."""
 
 import copy
+import functools
 import pickle
+import types
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrizations, parametrize
 from torch.optim.swa_utils import update_bn
 
 from emapytree import EMAPytree
@@ -334,3 +337,64 @@ def test_traced_and_exported_modules_have_a_view(convert):
     run(ema, 2)
     with ema.swapped() as swapped:
         torch.testing.assert_close([ema(X), ema.export()(X), swapped(X)], [output_with(model, ema.weights())] * 3)
+
+
+@pytest.mark.parametrize("kind", ["weight_norm", "spectral_norm", "orthogonal"])
+@pytest.mark.parametrize("read", ["export", "__call__"])
+def test_a_copys_parametrization_is_its_own(kind, read):
+    model = getattr(parametrizations, kind)(nn.Linear(3, 3)).eval()
+    ema = started(model)
+    run(ema, 2)
+    raw, averaged = model(X), output_with(model, ema.weights())
+    with parametrize.cached():
+        torch.testing.assert_close([ema(X), model(X), ema(X)], [averaged, raw, averaged])
+    parametrize.remove_parametrizations(ema.export() if read == "export" else ema.ema_model, "weight")
+    assert torch.equal(model(X), raw)
+
+
+@pytest.mark.parametrize(
+    "write", ["torch.addmm(X[:3], X[:3], X[:3], out=weight)", "copy.copy(weight).zero_()", "held.zero_()"]
+)
+def test_other_ways_to_write_a_shared_leaf_spare_the_live_one(write):
+    model = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 2))
+    ema, before = started(model, trainable_only=True), copied(model)
+    held = ema.ema_model[0].weight.detach()
+    ema.ema_model.double().float()
+    exec(write, {**globals(), "weight": ema.ema_model[0].weight, "held": held})
+    same(model, before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_held_alias_of_a_frozen_stored_leaf_can_be_written_again_and_again(dtype):
+    model = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 2)).to(dtype)
+    ema = started(model)
+    held = ema.ema_model.state_dict()["0.weight"]
+    for value in (1, 2, 3):
+        held.fill_(value)
+        assert ema.weights()["0.weight"].unique().tolist() == [value]
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_cast_to_float8_and_back_leaves_the_store_its_digits(dtype):
+    ema = started(nn.Linear(30, 30))
+    before = ema.weights()
+    ema.ema_model.to(dtype).float()
+    same(ema.weights(), before)
+
+
+def test_a_closure_over_an_alias_of_a_live_weight_is_refused():
+    model = nn.Linear(3, 3)
+    alias = model.weight.detach()
+    model.register_forward_hook(lambda module, inputs, output: output @ alias)
+    with pytest.raises(RuntimeError, match=r"would run the live 'weight'.*swapped"):
+        started(model)(X)
+
+
+def test_a_method_that_wraps_the_one_it_replaced_is_copied():
+    """As torchao does to each layer that it quantizes."""
+    model = nn.Linear(3, 3)
+    doubled = functools.partial(lambda self, x, inner: 2 * inner(x), inner=model.forward)
+    model.forward = types.MethodType(doubled, model)
+    ema = started(model)
+    run(ema, 2)
+    torch.testing.assert_close(ema(X), 2 * functional.linear(X, **ema.weights()))

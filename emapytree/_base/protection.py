@@ -34,7 +34,7 @@ class Protected(Tensor):
         if torch.compiler.is_dynamo_compiling():
             return _traced(func, types, args, kwargs)
         with torch_private.without_subclasses():
-            if func in _PURE:
+            if func in _PURE and "out" not in kwargs:
                 return func(*args, **kwargs)
             for tensor in _protected(_written(func, args, kwargs)):
                 _move_off(tensor)
@@ -53,6 +53,9 @@ class Protected(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._unprotected().__reduce_ex__(protocol)
+
+    def __copy__(self) -> Any:
+        return self.detach().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self._unprotected(), memo)
@@ -73,6 +76,7 @@ class Protection:
     def __init__(self, tensor: Tensor) -> None:
         self.original = plain(tensor)
         self._members: dict[int, tuple[Any, type]] = {}
+        self._copy: Tensor | None = None
         self.add(tensor)
 
     def add(self, tensor: Tensor) -> None:
@@ -91,23 +95,37 @@ class Protection:
 
     def move_to_copy(self) -> None:
         """Put all members that are on the original memory onto one copy, so that they stay views of each other."""
-        original = self.original
-        with torch_private.inference_mode(original.is_inference()):
-            block = original.as_strided((memory.extent(original),), (1,)).clone().untyped_storage()
-            start = original.storage_offset() * original.element_size()
-            for tensor, _ in self._alive():
-                if self.covers(tensor):
-                    offset = tensor.storage_offset() - start // tensor.element_size()
-                    empty = original.new_empty(0, dtype=tensor.dtype)
-                    tensor.data = empty.set_(block, offset, tensor.shape, tensor.stride())
+        with torch_private.inference_mode(self.original.is_inference()):
+            self._copy = self.original.as_strided((memory.extent(self.original),), (1,)).clone()
+        self._move(self.original, self._copy)
 
-    def end(self) -> None:
+    def move_back(self, tensor: Tensor) -> bool:
+        """Undo the last `move_to_copy`, if this member is still on that copy. Its values are left behind."""
+        moved, self._copy = self._copy, None
+        if moved is None or not memory.same_storage(tensor, moved):
+            return False
+        self._move(moved, self.original)
+        return True
+
+    def _move(self, old: Tensor, new: Tensor) -> None:
+        shift = (new.storage_offset() - old.storage_offset()) * old.element_size()
+        with torch_private.inference_mode(self.original.is_inference()):
+            for tensor, _ in self._alive():
+                if memory.same_storage(tensor, old):
+                    offset = tensor.storage_offset() + shift // tensor.element_size()
+                    empty = new.new_empty(0, dtype=tensor.dtype)
+                    tensor.data = empty.set_(new.untyped_storage(), offset, tensor.shape, tensor.stride())
+
+    def end(self, only: Tensor | None = None) -> None:
+        """Give all members, or only one, their own class back."""
+        self._copy = None
         for tensor, kind in self._alive():
-            tensor.__class__ = kind
-            vars(tensor).pop("_protection", None)
-            if kind is nn.Parameter:
-                torch_private.mark_as_parameter(tensor, None)
-        self._members.clear()
+            if only is None or tensor is only:
+                tensor.__class__ = kind
+                vars(tensor).pop("_protection", None)
+                if kind is nn.Parameter:
+                    torch_private.mark_as_parameter(tensor, None)
+                self._members.pop(id(tensor), None)
 
 
 def can_protect(tensor: Any) -> bool:

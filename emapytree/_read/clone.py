@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from .._base import memory, torch_private
@@ -27,10 +28,10 @@ def clone(prefix: str, module: nn.Module, given: Mapping[str, Any], unstored: se
     if own.adapters:
         raise RuntimeError(f"{what} is sharded by {own.adapters[0].engine}, so it cannot be copied. {_REMEDY}")
     pairs = [(leaf, given[prefix + path]) for path, leaf in (own.leaves | own.non_persistent).items()]
-    live = {id(leaf): prefix + path for path, leaf in own.leaves.items() if prefix + path not in unstored}
+    live = _Live({prefix + path: leaf for path, leaf in own.leaves.items() if prefix + path not in unstored}, pairs)
 
     def is_live(value: Any) -> bool:
-        return id(value) in live
+        return live.path_of(value) is not None
 
     result = _copy(own, pairs, what, {})
     if references.find(result, is_live, through_functions=True) is None:
@@ -42,8 +43,25 @@ def clone(prefix: str, module: nn.Module, given: Mapping[str, Any], unstored: se
     result = _copy(own, pairs, what, {id(f): _Watched(f, live, what) for f in holders})
     leaked = references.find(result, is_live, through_functions=True, stop_at=_Watched)
     if leaked is not None:
-        raise _runs_live(what, live[id(leaked)])
+        raise _runs_live(what, live.path_of(leaked))
     return _with_leaves(result, own, prefix, given)
+
+
+class _Live:
+    """Recognises the live leaves that a copy must not run, and views of them such as a `weight.detach()`."""
+
+    def __init__(self, found: Mapping[str, Any], pairs: list[tuple[Any, Any]]) -> None:
+        lent = {_storage(new) for _, new in pairs} | {None}
+        self._by_id = {id(leaf): path for path, leaf in found.items()}
+        self._by_storage = {_storage(leaf): path for path, leaf in found.items() if _storage(leaf) not in lent}
+
+    def path_of(self, value: Any) -> str | None:
+        return self._by_id.get(id(value), self._by_storage.get(_storage(value)))
+
+
+def _storage(value: Any) -> Any:
+    has_storage = issubclass(type(value), Tensor) and leaves.is_inspectable(value) and value.numel()
+    return torch_private.storage_id(value) if has_storage else None
 
 
 def _with_leaves(result: nn.Module, own: Walk, prefix: str, given: Mapping[str, Any]) -> nn.Module:
@@ -96,6 +114,20 @@ def _tidy(original: nn.Module, part: nn.Module, memo: dict[int, Any]) -> None:
     for key, value in state.items():
         if isinstance(value, _BoundLater):
             state[key] = functools.partial(value.function, memo.get(id(value.owner), value.owner))
+        elif type(value) is MethodType and isinstance(value.__func__, functools.partial):
+            state[key] = MethodType(copy.deepcopy(value.__func__, memo), value.__self__)
+    if type(part) is type(original) and parametrize.is_parametrized(part):
+        # The class is the live module's alone: removing a parametrization edits it, and its cache is that module's.
+        kind = type(part)
+        own = {key: _parametrized(key, getattr(kind, key).fset) for key in part.parametrizations}  # type: ignore[union-attr]
+        part.__class__ = type(kind.__name__, kind.__bases__, {**vars(kind), **own})
+
+
+def _parametrized(key: str, setter: Any) -> property:
+    def value(self):  # type: ignore[no-untyped-def]  # Unannotated for TorchScript.
+        return self.parametrizations[key]()
+
+    return property(value, setter)
 
 
 class _BoundLater:
@@ -136,7 +168,7 @@ class _OtherTensors(TorchFunctionMode):
 class _Watched:
     """A function that holds the live model. It runs as it is, until it would compute with a live leaf."""
 
-    def __init__(self, function: FunctionType, live: dict[int, str], what: str) -> None:
+    def __init__(self, function: FunctionType, live: _Live, what: str) -> None:
         functools.update_wrapper(self, function)
         self._function, self._live, self._what = function, live, what
 
@@ -151,14 +183,14 @@ class _Watched:
 class _Refusing(TorchFunctionMode):
     """Raises before any operation on the given tensors. Their dtype, device and shape may be read."""
 
-    def __init__(self, live: dict[int, str], what: str) -> None:
+    def __init__(self, live: _Live, what: str) -> None:
         super().__init__()
         self._live, self._what = live, what
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         values = (item for value in (*args, *kwargs.values()) for item in _items(value))
-        path = next((self._live[id(value)] for value in values if id(value) in self._live), None)
+        path = next((path for path in map(self._live.path_of, values) if path is not None), None)
         only_looks = getattr(func, "__name__", "") in ("__get__", "size", "dim", "numel")
         if path is not None and (not only_looks or isinstance(func(*args, **kwargs), Tensor)):
             raise _runs_live(self._what, path)
@@ -169,7 +201,7 @@ def _items(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value,)
 
 
-def _runs_live(what: str, path: str) -> RuntimeError:
+def _runs_live(what: str, path: Any) -> RuntimeError:
     return RuntimeError(
         f"{what} has a patched method, hook or closure that would run the live {name(path)} in its copy. {_REMEDY}"
     )

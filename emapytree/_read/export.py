@@ -69,17 +69,11 @@ def _extra_state(walk: Walk) -> dict[str, Any]:
 def model(walk: Walk, store: Store, dtype: torch.dtype | None) -> Any:
     """A copy of the walked tree that holds the average, in eval mode, and shares no memory with anything."""
     if not store.fits(walk):
-        old, store = store, store.adapted_copy(walk)
-        new = [
-            p
-            for p, slot in store.by_path.items()
-            if p not in old.by_path or old.by_path[p].spec.shape != slot.spec.shape
-        ]
-        if new:
-            warn(f"{names(new)} are new or resized, so what has no average yet is exported with its live values.")
+        store = _adapted(walk, store)
     unmerged, everything = unmerged_values(walk, store), walk.leaves | walk.non_persistent
     modes.Rescaling(walk).paths(walk, store.shared)
     elsewhere = store.other_device()
+    exact = _rotary_frequencies(walk)
     sources: dict[str, Tensor] = {}
     made: dict[int, Any] = {}
     given: dict[str, Any] = {}
@@ -88,7 +82,7 @@ def model(walk: Walk, store: Store, dtype: torch.dtype | None) -> Any:
         if id(slot or leaf) not in made:
             if slot or leaves.is_inspectable(leaf):
                 source = sources[path] = slot.tensors[0] if slot else plain(unmerged.get(path, leaf))
-                wanted = _wanted(dtype, leaf, slot.spec.dtype if slot else leaf.dtype)
+                wanted = _wanted(None if path in exact else dtype, leaf, slot.spec.dtype if slot else leaf.dtype)
                 new_leaf = leaves.like(leaf, source.to(source.device if slot else elsewhere, wanted, copy=True))
                 if isinstance(leaf, nn.Parameter):
                     new_leaf.requires_grad_(leaf.requires_grad)
@@ -100,13 +94,39 @@ def model(walk: Walk, store: Store, dtype: torch.dtype | None) -> Any:
     own = Walk(tree)
     modes.Rescaling(own).clear()
     now = modes.Modes(own, modes.reacting(own))
-    if now.any_in_eval:  # The copy believes its adapters merged, or holds a cache of the raw weights.
+    merged = modes.merged_by_hand(walk)
+    if now.any_in_eval or merged:  # The copy believes its adapters merged, or holds a cache of the raw weights.
         now.to_training()
+        modes.unmerge(own, merged)
         for path, leaf in Walk(tree).leaves.items():
             if path in sources and isinstance(leaf, Tensor):
                 leaves.write(path, leaf, sources[path])
     modes.set_to_eval(own)
     return tree
+
+
+def _adapted(walk: Walk, store: Store) -> Store:
+    started, lost = store.changes(walk)
+    lost = [path for path in lost if path not in walk.leaves]
+    if len(lost) == sum(slot.rule == "average" for slot in store.slots) > 0:
+        raise ValueError(
+            f"{names(lost)} have left the model, as after merge_and_unload(), so none of the average has a place in "
+            f"it. Load ema.weights() into a model built as this one was. Next time, change ema.export() instead."
+        )
+    store, notes = store.adapted_copy(walk), []
+    if new := [path for path in started if path in store.by_path]:
+        notes.append(f"{names(new)} are new or resized, so what has no average yet is exported with its live values.")
+    if lost:
+        notes.append(f"{names(lost)} have left the model, so the export lacks their averages. ema.weights() has them.")
+    if notes:
+        warn(" ".join(notes))
+    return store
+
+
+def _rotary_frequencies(walk: Walk) -> set[str]:
+    """transformers builds these in float32 for a model of any dtype. Rounded, they shift distant positions."""
+    owners = {prefix for prefix, module in walk.modules if type(module).__module__.startswith("transformers")}
+    return {path for path in walk.non_persistent if path.endswith("inv_freq") and path[: path.rfind(".") + 1] in owners}
 
 
 def _cloned(walk: Walk, given: Mapping[str, Any], store: Store) -> Any:
@@ -115,11 +135,12 @@ def _cloned(walk: Walk, given: Mapping[str, Any], store: Store) -> Any:
 
 @torch.inference_mode(False)
 def unmerged_values(walk: Walk, store: Store) -> dict[str, Tensor]:
-    """The training values of the shared leaves into which live layers, being in eval mode, have merged something.
+    """The training values of the shared leaves into which live layers have merged something.
 
-    They are found by switching a copy of the model, which borrows the live weights, to training mode.
+    They are found by unmerging a copy of the model, which borrows the live weights.
     """
-    if not store.shared or all(module.training for module in modes.reacting(walk)):
+    merged = modes.merged_by_hand(walk) if store.shared else []
+    if not store.shared or (not merged and all(module.training for module in modes.reacting(walk))):
         return {}
     borrowed: dict[int, Any] = {}
     protections: dict[int, Protection] = {}
@@ -135,6 +156,7 @@ def unmerged_values(walk: Walk, store: Store) -> dict[str, Tensor]:
         return {}
     own = Walk(tree)
     modes.Modes(own, modes.reacting(own)).to_training()
+    modes.unmerge(own, merged)
     found = {path: leaf for path, leaf in Walk(tree).leaves.items() if path in store.shared and path in everything}
     protected = ((path, leaf, protections.get(id(everything[path]))) for path, leaf in found.items())
     return {path: plain(leaf) for path, leaf, protection in protected if protection and not protection.covers(leaf)}

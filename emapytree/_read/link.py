@@ -13,7 +13,8 @@ from .._store.store import Slot
 from .._tree import leaves
 
 _HALVES = (torch.bfloat16, torch.float16)
-_ROUND_TRIPS = ((torch.bfloat16,), (torch.float16,), (torch.float32,), _HALVES, _HALVES[::-1])
+_NARROW = (*_HALVES, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2)
+_ROUND_TRIPS = (*((dtype,) for dtype in _NARROW), _HALVES, _HALVES[::-1])
 
 
 class Link:
@@ -57,9 +58,13 @@ class Link:
         # The live layer merges into its own tensor too, so the view cannot stand on that.
         return self.source.to(self.device, self.dtype, copy=(self.follows_mode or self.is_apart) and self.slot is None)
 
-    def _protect(self) -> None:
+    def _unprotect(self) -> None:
+        """Views of a shared leaf that the user still holds must go on sparing the live memory."""
         if self._protection:
-            self._protection.end()
+            self._protection.end(None if self.slot else self.leaf)
+
+    def _protect(self) -> None:
+        self._unprotect()
         self._protection = Protection(self.leaf) if self._protected and can_protect(self.leaf) else None
 
     def values(self, leaf: Any = None) -> Tensor:
@@ -80,8 +85,7 @@ class Link:
     @torch.inference_mode(False)
     def return_to_base(self) -> None:
         self.after_mode_change = self._place = None
-        if self._protection:
-            self._protection.end()
+        self._unprotect()
         if _can_stand_on(self.leaf, self.base):
             self.leaf.data = self.base
         elif leaves.is_viewable(self.leaf) and self.is_on_base():
@@ -91,6 +95,13 @@ class Link:
         else:
             self.leaf = leaves.like(self.leaf, self.base)
         self._protect()
+
+    def undo_move(self) -> bool:
+        """If only a write has moved a stored leaf off its base, put it back there with all the views of it."""
+        if not (self.slot and self._protection and not self.follows_mode and self._protection.move_back(self.leaf)):
+            return False
+        self.copy_from_source()
+        return self.is_on_base()
 
     def copy_from_source(self) -> None:
         if self.is_copy:

@@ -144,7 +144,8 @@ class Links:
             if link.slot and leaves.is_inspectable(live.get(path)) and memory.same_storage(values, live[path]):
                 parted.append(path)
             before = link.leaf
-            link.show(link.source, values.dtype, values.device)
+            if leaf is not before or not link.undo_move():
+                link.show(link.source, values.dtype, values.device)
             if link.leaf is not before:
                 own.put_back({id(before)}, link.leaf)
         own.put_back({id(link.leaf) for link in self.by_path.values() if not link.taken_over})

@@ -20,7 +20,11 @@ _PASSIVE = ("torch.nn.modules.module", "torch.nn.parallel.distributed", "transfo
 def reacting(walk: Walk) -> list[nn.Module]:
     """The modules that override `train`, and the roots that override `eval`. Parents come first."""
     roots = set(map(id, walk.roots))
-    return [m for _, m in walk.modules if _overrides(m, "train") or (id(m) in roots and _overrides(m, "eval"))]
+    return [m for _, m in walk.modules if reacts(m) or (id(m) in roots and _overrides(m, "eval"))]
+
+
+def reacts(module: nn.Module) -> bool:
+    return _overrides(module, "train")
 
 
 def _overrides(module: nn.Module, method: str) -> bool:
@@ -104,6 +108,30 @@ def merged_flags(walk: Walk) -> list[tuple[Any, bool]]:
     return [(layer, merged) for layer in layers if isinstance(merged := layer.merged, bool)]
 
 
+def trained_adapters(walk: Walk) -> dict[str, Any]:
+    """By path, the adapter layers that train beside a frozen weight. To be merged is a passing state for them."""
+    layers = {id(layer) for layer, _ in merged_flags(walk)}
+    found = ((prefix[:-1], module) for prefix, module in walk.modules if id(module) in layers)
+    return {path: layer for path, layer in found if {p.requires_grad for p in layer.parameters()} == {True, False}}
+
+
+def merged_by_hand(walk: Walk) -> list[str]:
+    """The paths of the trained adapters that a call such as PEFT's `merge_adapter()` has merged."""
+    layers = trained_adapters(walk).items()
+    return [path for path, layer in layers if layer.merged and not reacts(layer) and hasattr(layer, "unmerge")]
+
+
+def unmerge(walk: Walk, paths: list[str]) -> None:
+    for prefix, layer in walk.modules if paths else ():
+        if prefix[:-1] in paths:
+            layer.unmerge()  # type: ignore[operator]
+
+
+def is_switched_off(layer: Any) -> bool:
+    """Whether an adapter layer is passed over for now, as inside PEFT's `disable_adapter()`."""
+    return getattr(layer, "disable_adapters", None) is True or (layer.merged and not reacts(layer))
+
+
 def jax_modules_to_eval(value: Any, earlier: Any) -> Any:
     """A Flax or Equinox module for inference. A Flax one takes the modes that its user gave its predecessor."""
     nnx, equinox = sys.modules.get("flax.nnx"), sys.modules.get("equinox")
@@ -113,7 +141,7 @@ def jax_modules_to_eval(value: Any, earlier: Any) -> Any:
         value.eval()
         before = dict(nnx.iter_graph(earlier)) if isinstance(earlier, nnx.Module) else {}
         for path, module in nnx.iter_graph(value) if before else ():
-            for flag in ("deterministic", "use_running_average"):
+            for flag in ("deterministic", "use_running_average", "decode"):
                 if isinstance(module, nnx.Module) and hasattr(module, flag) and hasattr(before.get(path), flag):
                     setattr(module, flag, getattr(before[path], flag))
     return value

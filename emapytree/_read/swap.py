@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._base import memory, torch_private
 from .._base.errors import names
@@ -78,8 +78,8 @@ class Swap:
             raise self._failure(f"The training weights could not be put back after swapped() ({error!r}).") from error
         if lost:
             raise self._failure(
-                f"{names(lost)} changed shape, lost its memory or left the model inside swapped(), so the model could "
-                f"not be put back as it was. To merge, strip or resize the averaged model, use ema.export()."
+                f"{names(lost)} changed shape, lost its memory or was removed or replaced inside swapped(), so the "
+                f"model could not be put back as it was. To merge, strip or resize the average, use ema.export()."
             )
         self._close()
 
@@ -133,13 +133,10 @@ class Swap:
         with contextlib.suppress(ValueError, TypeError):
             # What is still another object sits in a layer or container that was made inside the swap.
             now = Walk(targets.walk.tree, targets.walk.iterators).leaves
-            for (path, leaf, _), values in zip(targets.stored, self._backup):
+            for path, leaf, values in self._held():
+                values = instead.get(path, values)
                 for other in (now.get(alias) for alias in targets.aliases[path]):
-                    if (
-                        other is not leaf
-                        and path not in lost
-                        and not _overwrite(path, other, instead.get(path, values))
-                    ):
+                    if other is not leaf and path not in lost and not _stands_in(path, other, leaf, values):
                         lost.append(path)
         torch.clear_autocast_cache()
         return lost
@@ -198,6 +195,13 @@ def _put_back(path: str, leaf: Any, found: Any, original: Tensor, values: Tensor
         if leaf.requires_grad and leaf.is_leaf and leaf.grad is not None and leaf.grad.dtype != dtype:
             leaf.grad.data = leaf.grad.data.to(dtype)
     return True
+
+
+def _stands_in(path: str, other: Any, leaf: Any, values: Tensor) -> bool:
+    """Give a leaf's values to the object that has taken its place. That does not do for a parameter, as
+    an optimizer knows only the old one, and its layer may be of another kind.
+    """
+    return _overwrite(path, other, values) and not isinstance(leaf, nn.Parameter)
 
 
 def _overwrite(path: str, leaf: Any, values: Tensor) -> bool:

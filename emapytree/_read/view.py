@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .._base import torch_private
 from .._base.errors import name, names, warn
@@ -19,7 +20,7 @@ from . import modes
 from .clone import clone
 from .export import unmerged_values
 from .intercept import Intercept
-from .link import Link
+from .link import Link, unchanged_by_casts
 from .links import Links
 from .view_base import NoView
 
@@ -39,6 +40,7 @@ class View(NoView):
         self._own = Walk(None)
         self._outline: Any = None
         self._reacting: list[nn.Module] = []
+        self._switched_off: list[nn.Module] = []  # The live adapters that were off when they were copied.
         self._rescaling = modes.Rescaling(self._own)
         self._switching = self._snapshots_are_old = False
         self._follow(walk)
@@ -47,6 +49,10 @@ class View(NoView):
         return self._own
 
     def current(self, owner: Any) -> Any:
+        if self._switched_off and not all(map(modes.is_switched_off, self._switched_off)):
+            self.copy_edits_to_store()
+            self._outline = None
+            self._follow(owner.plan.walk)
         if self._snapshots and (self._snapshots_are_old or any(map(leaves.is_deleted, self._snapshots))):
             self._follow(owner.plan.walk)
         if self._links.apart:
@@ -111,21 +117,22 @@ class View(NoView):
             for path in link.paths if link.paths[0] not in self._own.leaves else ():
                 prefix, key = path[: path.rfind(".") + 1], path[path.rfind(".") + 1 :]
                 if prefix in own and prefix in self._live_modules:
-                    numbers = {k: v for k, v in vars(self._live_modules[prefix]).items() if type(v) in (int, float)}
+                    numbers = {k: v for k, v in vars(self._live_modules[prefix]).items() if _is_number(v)}
                     vars(own[prefix]).update(numbers)
                     torch_private.module_tables(own[prefix])[1][key] = link.leaf
             link.taken_over = False
 
     def _adopt(self, prefix: str, new: nn.Module) -> nn.Module:
         old = self._roots.get(prefix)
-        if old is not None and type(old) is type(new):
-            old.__dict__, new = vars(new), old
+        if old is not None and type_before_parametrizations(old) is type_before_parametrizations(new):
+            old.__class__, old.__dict__, new = type(new), vars(new), old
         self._roots[prefix] = new
         return new
 
     def _set_up_modules(self, live: Walk, earlier: dict[str, bool]) -> None:
         """New copies are in the live modules' mode. Give them the view's, on weights with nothing merged."""
         self._remove_intercepts()
+        self._switched_off = [layer for layer, _ in modes.merged_flags(live) if modes.is_switched_off(layer)]
         self._reacting, self._rescaling = modes.reacting(self._own), modes.Rescaling(self._own)
         self.reacts_to_mode = bool(self._reacting or self._rescaling)
         for link in self._links.by_path.values():
@@ -167,16 +174,30 @@ class View(NoView):
             cause = "an adapter was merged or unmerged"
         if cause:
             warn(
-                f"{cause} in ema.ema_pytree, so that tree is no longer kept current. The average is intact, and "
-                f"ema.ema_pytree gives a new view. To merge, strip or reshape the averaged model, use ema.export()."
+                f"{cause} in ema.ema_pytree, so that tree is no longer kept current. The average goes on, with "
+                f"whatever was written into it in place, and ema.ema_pytree gives a new view. To merge, strip or "
+                f"reshape the averaged model, use ema.export()."
             )
             return self._abandon()
         owner = self._owner()
         try:
+            if keep_edits:
+                self._take_replaced_snapshots(found)
             self._links.take_rebound(found, self._own, owner.walk_if_possible().leaves if owner else {}, keep_edits)
         finally:  # A warning may be raised as an error.
             self._watch()
         return self
+
+    def _take_replaced_snapshots(self, found: Mapping[str, Any]) -> None:
+        """An immutable leaf is written by putting another in its place, as a Flax module does."""
+        for path, slot in self._store.by_path.items() if self._snapshots else ():
+            old, new = self._own.leaves.get(path), found.get(path)
+            if new is not old and leaves.is_immutable(old) and leaves.is_array(new) and leaves.has_values(path, new):
+                average, values = slot.tensors[0], leaves.as_tensor(path, new)
+                shown = average.to(slot.spec.dtype) if leaves.is_deleted(old) else leaves.as_tensor(path, old)
+                if values.shape == average.shape:
+                    same = unchanged_by_casts(values, shown.to(values.device)).to(average.device)
+                    leaves.write(path, average, torch.where(same, average, values.to(average)))
 
     def _put_leaves_back(self) -> str:
         """Return the view's own leaves to its own containers. What is still foreign then is not its to change."""
@@ -297,3 +318,7 @@ class View(NoView):
             self._intercepts.pop().remove()
 
     __del__ = _remove_intercepts
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) or (type(value) is torch.Tensor and not value.dim() and not value.requires_grad)

@@ -64,6 +64,7 @@ class NoView:
             if not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_pre_hook(runner.wait)
                 module.register_state_dict_pre_hook(runner.wait)
+                module.register_load_state_dict_pre_hook(runner.wait)
 
     def note_first_values(self, store: Store) -> None:
         """Before any update: remember enough to tell whether weights get loaded into the view."""
@@ -80,7 +81,8 @@ class NoView:
             if written := [path for path, tensor, was in sums if not tensor.sum().isclose(was, 0, 0, True)]:
                 warn(
                     f"{names(written)} were written through ema.ema_pytree, but the first update copies the live "
-                    f"weights over them. To start from saved weights, use ema.reset(weights) or ema.load_weights."
+                    f"weights over them. To start from saved weights, use ema.reset(weights) or ema.load_weights, "
+                    f"with update_after_step=0."
                 )
 
     def forget_first_values(self) -> None:

@@ -41,6 +41,8 @@ def pruned_name(path: str, paths: Any) -> str | None:
 
 def _is_singular_vector(path: str, walk: Walk) -> bool:
     """Spectral norm's `u` and `v` may flip sign at each step, and their mean is no unit vector."""
+    if "batch_stats." in path and (path.endswith("/u") or ", 'u')" in path):  # Flax's linen and nnx.
+        return True
     if not path.endswith(("_u", "_v")):
         return False
     stem = path[:-2]

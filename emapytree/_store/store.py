@@ -1,5 +1,6 @@
 """The accumulators: one per distinct leaf, matched to the live tree by path."""
 
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,9 +15,10 @@ from .._tree import leaves
 from .._tree.leaves import Spec, category
 from .._tree.walk import Walk
 from . import defaults
+from .homes import Homes
 from .rules import Matcher, check_all_match, checked_rules
 
-ADAPT = "If the model was changed on purpose, call ema.adapt(), or pass on_change='adapt'."
+ADAPT = "If the model was changed on purpose, call ema.adapt(), as each update does with on_change='adapt'."
 
 
 @dataclass(eq=False)
@@ -49,6 +51,7 @@ class Store:
 
     # Contiguous copies that `state_dict()` gave out in place of averages, which a load may fill in place.
     copies_handed_out: Sequence[tuple[Tensor, Tensor]] = ()
+    _homes = Homes()  # As of the last tree that it followed.
 
     def __init__(
         self, *, rules: Any = None, trainable_only: bool = False, dtype: Any = None, device: Any = None, copies: int = 1
@@ -84,9 +87,23 @@ class Store:
     def adapt(self, walk: Walk) -> None:
         """Take this tree's paths and shapes. What was averaged so far is kept wherever it still has a place."""
         slots, shared, frozen = self._assign_rules(walk)
+        moves = self._homes.earlier_paths(walk)
         for slot in slots:
-            slot.tensors = self._starting_values(slot, walk)
-        self._set_slots(slots, shared=shared, frozen=frozen)
+            slot.tensors = self._starting_values(slot, walk, self._predecessor(slot.paths, walk, moves))
+        self._set_slots(slots, shared=shared, frozen=frozen, _homes=Homes(walk))
+
+    def changes(self, walk: Walk) -> tuple[list[str], list[str]]:
+        """The paths that `adapt` would start from live values, and the averages that it would lose or cut."""
+        moves, started, kept = self._homes.earlier_paths(walk), [], set()
+        for path, leaf in walk.leaves.items():
+            old, shape = self._predecessor([path], walk, moves), getattr(leaf, "shape", ())
+            if old and old.spec.sharding:  # Its spec is the shard's.
+                shape = old.spec.shape
+            if old and len(shape) == len(old.spec.shape) and all(map(operator.ge, shape, old.spec.shape)):
+                kept.add(old)
+            if old is None or shape != old.spec.shape:
+                started.append(path)
+        return started, [slot.paths[0] for slot in self.slots if slot.rule == "average" and slot not in kept]
 
     def _assign_rules(self, walk: Walk) -> tuple[list[Slot], set[str], set[str]]:
         if not walk.leaves:
@@ -95,11 +112,12 @@ class Store:
                 f"tensors. Python numbers are not averaged: wrap them in torch.tensor()."
             )
         matcher, copied = Matcher(self.rules), defaults.copied_paths(walk)
+        moves = self._homes.earlier_paths(walk)
         slots, shared, frozen = [], set(), set()
         for paths in group(walk.leaves, lambda path: leaves.identity(walk.leaves[path])):
             path, leaf, rule = paths[0], walk.leaves[paths[0]], matcher.choose(paths)
             is_frozen = self.trainable_only and isinstance(leaf, nn.Parameter) and not leaf.requires_grad
-            if not rule and is_frozen and self._predecessor(paths, walk) is None:
+            if not rule and is_frozen and self._predecessor(paths, walk, moves) is None:
                 rule = "share"
                 frozen.update(paths)
             if rule == "share":
@@ -119,17 +137,20 @@ class Store:
             raise ValueError("Every leaf is shared, so nothing is averaged. Check rules and trainable_only.")
         return slots, shared, frozen
 
-    def _predecessor(self, paths: list[str], walk: Walk) -> Slot | None:
-        """The slot that has averaged this leaf so far, under one of its paths or before pruning renamed it."""
+    def _predecessor(self, paths: list[str], walk: Walk, moves: dict[str, str | None]) -> Slot | None:
+        """The slot that has averaged this leaf so far: under one of its paths, or before a move or pruning."""
         for path in paths if self.slots else ():
-            unpruned = f"{path}_orig" if defaults.pruned_name(f"{path}_orig", self.by_path) else None
-            for earlier in (path, defaults.pruned_name(path, walk.leaves), unpruned):
+            if (was := moves.get(path, path)) is None:
+                continue
+            before_pruning = was.removesuffix("_orig") if defaults.pruned_name(path, walk.leaves) else None
+            while_pruned = f"{was}_orig" if defaults.pruned_name(f"{was}_orig", self.by_path) else None
+            for earlier in (was, before_pruning, while_pruned):
                 if earlier is not None and earlier in self.by_path:
                     return self.by_path[earlier]
         return None
 
-    def _starting_values(self, slot: Slot, walk: Walk) -> list[Tensor]:
-        path, old = slot.paths[0], self._predecessor(slot.paths, walk)
+    def _starting_values(self, slot: Slot, walk: Walk, old: Slot | None) -> list[Tensor]:
+        path = slot.paths[0]
         if old and slot.spec.sharding != old.spec.sharding:
             raise _sharded_differently(path)
         if old and (old.rule, category(old.spec.dtype)) != (slot.rule, category(slot.spec.dtype)):
@@ -212,7 +233,7 @@ class Store:
             )
             slots += [slot, *(replace(slot, paths=p, tensors=[t.clone() for t in slot.tensors]) for p in ties[1:])]
             slot.paths = ties[0]
-        self._set_slots(slots)
+        self._set_slots(slots, _homes=Homes(walk))
         for slot in slots:
             self._follow_leaf(slot, specs[slot.paths[0]], walk.leaves[slot.paths[0]])
         return []

@@ -57,8 +57,8 @@ class SuppliedStore(Store):
             vars(self).update(before)
             raise
 
-    def _predecessor(self, paths: list[str], walk: Walk) -> Slot | None:
-        return super()._predecessor([path for path in paths if path not in self.frozen], walk)
+    def _predecessor(self, paths: list[str], walk: Walk, moves: dict[str, str | None]) -> Slot | None:
+        return super()._predecessor([path for path in paths if path not in self.frozen], walk, moves)
 
     def _check_own(self) -> tuple[Walk, dict[str, leaves.Spec]]:
         own = self.walk()

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .._base import memory
+from .._base.errors import names
 from .._guard.guard import Guard
 from .._kernels import Pair, Pass
+from .._read import modes
 from .._read.targets import Targets
 from .._store.store import Slot, Store
 from .._tree import leaves, sharding
@@ -44,6 +46,7 @@ class Plan:
         self._leaves = [walk.leaves[path] for path in self._paths]  # One for each of `slots`.
         self.unstored: dict[str, Any] = {}  # As of the last `rebind`.
         self.frozen = [walk.leaves[path] for path in store.frozen]
+        self.adapters = modes.trained_adapters(walk)
         self.gathering = sharding.gathering(module for _, module in walk.modules)
         self._groups = _process_groups(walk, self.slots)
         # A copy of a leaf goes stale, and a view of a JAX array would keep its owner from donating it.
@@ -104,6 +107,21 @@ class Plan:
             self._work.rebind(self._layout.forms.as_tensors(self._paths, self._leaves))
         self._mirrors, self._work_is_bound = mirrors, True
         return self._work
+
+    def has_thawed(self) -> bool:
+        """Whether a parameter that `trainable_only` left out has come to need gradients."""
+        return any(leaf.requires_grad for leaf in self.frozen)
+
+    def merged(self) -> list[str]:
+        return [path for path, layer in self.adapters.items() if layer.merged]
+
+    def refuse_if_merged(self) -> None:
+        """Layers that merge on a change of mode are switched as needed. Others have left no base to add to."""
+        if merged := [path for path in self.merged() if not modes.reacts(self.adapters[path])]:
+            raise RuntimeError(
+                f"The adapters of {names(merged)} are merged into the live weights, so the averaged adapters cannot "
+                f"take their place. Unmerge them first, or use ema.export()."
+            )
 
     def kernel_names(self) -> set[str] | None:
         return (self._work.names() or None) if self._work else None

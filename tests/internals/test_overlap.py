@@ -144,3 +144,13 @@ def test_no_thread_outlives_the_average(monkeypatch):
     assert "emapytree" in [thread.name for thread in threading.enumerate()]
     del ema
     assert "emapytree" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_load_into_a_held_view_waits(monkeypatch):
+    model = net()
+    ema = started(model, overlap=True)
+    view, loaded, real = ema.ema_model, copied(net()), _kernels.Pass.run
+    monkeypatch.setattr(_kernels.Pass, "run", lambda *arguments: (time.sleep(0.05), real(*arguments)))
+    ema.update()
+    view.load_state_dict(loaded)
+    same(ema.weights(), loaded)
