@@ -16,11 +16,11 @@ from timing import duration, header, interleaved, row
 
 # Sources, MiB in each, their dtype and their format.
 CASES = [
-    (4, 32, torch.float32, "safetensors"),
-    (40, 32, torch.float32, "safetensors"),
-    (4, 320, torch.float32, "safetensors"),
-    (4, 320, torch.bfloat16, "safetensors"),
-    (4, 320, torch.float32, "pt"),
+    (4, 16, torch.float32, "safetensors"),
+    (40, 16, torch.float32, "safetensors"),
+    (4, 160, torch.float32, "safetensors"),
+    (4, 160, torch.bfloat16, "safetensors"),
+    (4, 160, torch.float32, "pt"),
 ]
 
 
@@ -54,10 +54,10 @@ def _sources(folder, count, size, dtype, suffix):
     return paths
 
 
-def _peak(function, paths, out):
+def _peaks(paths, out):
     """In a fresh process, whose memory has no freed blocks to reuse."""
-    command = [sys.executable, __file__, json.dumps([function.__name__, paths, out])]
-    return f"{float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout):.0f} MiB"
+    command = [sys.executable, __file__, json.dumps([paths, out])]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
 
 
 def averaging():
@@ -69,19 +69,20 @@ def averaging():
             calls = {call: lambda call=call, paths=paths, out=out: call(paths, out) for call in (_ours, _by_hand)}
             times = map(duration, interleaved(calls, rounds=3).values())
             each = f"{size} MiB, {str(dtype).removeprefix('torch.')}"
-            row(count, each, f".{suffix}", *times, *(_peak(call, paths, out) for call in calls))
+            row(count, each, f".{suffix}", *times, *_peaks(paths, out))
 
 
-def _measure(name, paths, out):
+def _print_peaks(paths, out):
     def read(field):
         return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
     _ours([{"w": torch.ones(2)}] * 2, out)  # Imports are not what is measured.
-    Path("/proc/self/clear_refs").write_text("5")
-    before = read("VmRSS")
-    globals()[name](paths, out)
-    return read("VmHWM") - before
+    for call in (_ours, _by_hand):
+        Path("/proc/self/clear_refs").write_text("5")
+        before = read("VmRSS")
+        call(paths, out)
+        print(f"{read('VmHWM') - before:.0f} MiB")
 
 
 if __name__ == "__main__":
-    print(_measure(*json.loads(sys.argv[1]))) if sys.argv[1:] else averaging()
+    _print_peaks(*json.loads(sys.argv[1])) if sys.argv[1:] else averaging()

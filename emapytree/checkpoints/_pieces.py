@@ -55,7 +55,7 @@ class Buffers(threading.local):
 
 def cut(flat: Tensor) -> tuple[Tensor, ...]:
     """For foreach operations that stay on this thread."""
-    return flat.split(_SERIAL)
+    return tuple(flat.split(_SERIAL))
 
 
 def copy(target: Tensor, source: Tensor) -> Tensor:
