@@ -6,6 +6,7 @@ edit: it replaces the average's before an update, and afterwards the mirror is w
 
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ from torch import Tensor
 from .._base.torch_private import foreach_copy_
 from .batch import Batch, cut
 from .pairs import Pair
+
+_SMALL = 2**14  # Pieces up to this size are joined, which is cheaper than a comparison of each.
+
+# Flat views of averages and of their mirrors, which are compared in one go.
+Run = tuple[list[Tensor], list[Tensor]]
 
 
 class Mirrors:
@@ -30,26 +36,44 @@ class Mirrors:
         self.groups = list(groups.values())
 
     def copy_edits(self) -> None:
-        for batch, mirrors in self._batches:
-            _copy_edits(batch, batch.columns[0], batch.sources(mirrors))
+        for batch, mirrors, runs in self._batches:
+            if runs is None or any(starmap(_differ, runs)):
+                _copy_edits(batch, batch.columns[0], batch.sources(mirrors))
 
     def write(self) -> None:
         for averages, mirrors in self.groups:
             foreach_copy_(mirrors, averages)
 
     @cached_property
-    def _batches(self) -> list[tuple[Batch, list[Tensor]]]:
+    def _batches(self) -> list[tuple[Batch, list[Tensor], list[Run] | None]]:
         found = []
         for averages, mirrors in self.groups:
             pairs = [Pair([average], mirror, True) for average, mirror in zip(averages, mirrors)]
             bytes_each = 2 * averages[0].element_size() + 2 * mirrors[0].element_size() + 1
-            found += [(batch, mirrors) for batch in cut(pairs, range(len(pairs)), bytes_each)]
+            found += [(batch, mirrors, _runs(batch, mirrors)) for batch in cut(pairs, range(len(pairs)), bytes_each)]
         return found
 
 
 def copy_edits(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     """For each (average, mirror), take what was written to the mirror into the average. Needs inference mode."""
     Mirrors(pairs).copy_edits()
+
+
+def _runs(batch: Batch, mirrors: list[Tensor]) -> list[Run] | None:
+    """How to learn that a batch has no edits, as is usual, without copying it. None where looking would not pay."""
+    pieces = list(zip(batch.columns[0], batch.sources(mirrors)))
+    if not all(tensor.is_cpu and tensor.is_contiguous() for piece in pieces for tensor in piece):
+        return None
+    flat = [(average.view(-1), mirror.view(-1)) for average, mirror in pieces]
+    small = [piece for piece in flat if len(piece[0]) <= _SMALL]
+    runs = [([average], [mirror]) for average, mirror in flat if len(average) > _SMALL]
+    return [*runs, ([average for average, _ in small], [mirror for _, mirror in small])] if small else runs
+
+
+def _differ(averages: list[Tensor], mirrors: list[Tensor]) -> bool:
+    values, shown = (parts[0] if len(parts[0]) > _SMALL else torch.cat(parts) for parts in (averages, mirrors))
+    rounded = values.to(shown.dtype, copy=True)
+    return bool(rounded.view(torch.uint8).bitwise_xor_(shown.view(torch.uint8)).amax())
 
 
 def _copy_edits(batch: Batch, averages: list[Tensor], mirrors: list[Tensor]) -> None:
