@@ -1,8 +1,10 @@
 """`compat.EMA` beside the installed ema-pytorch, and in the hands of real scripts."""
 
 import copy
+import functools
 import gc
 import inspect
+import itertools
 import pickle
 import weakref
 
@@ -16,7 +18,7 @@ from torch import nn
 from emapytree import EMAPytree
 from emapytree.compat import EMA
 
-from helpers import Reference, close, copied, net, python, same, shift
+from helpers import Reference, close, copied, interrupted, net, python, same, shift
 
 CONSTANT = {"beta": 0.5, "min_value": 0.5, "update_after_step": 0, "update_every": 1}
 NAMES = st.sets(st.sampled_from(["0.weight", "0.bias", "1.running_mean", "3.bias", "unknown"]), max_size=2)
@@ -430,3 +432,133 @@ def test_memory_goes_with_the_last_reference(dtype):
         assert held() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("steps", "options", "stride"),
+    [
+        (0, {"lazy_init_ema": True}, 197),
+        (3, {"update_after_step": 5, "ignore_names": {"bias"}}, 13),
+        (3, {}, 3),
+        (4, {}, 197),
+    ],
+    ids=["first", "warm-up", "lerp", "resumed"],
+)
+def test_an_interrupted_update_is_applied_and_counted_or_neither(dtype, steps, options, stride):
+    def build():
+        torch.manual_seed(0)
+        ema = train(EMA(nn.Linear(2, 2, dtype=dtype), **CONSTANT | options), steps)
+        if steps == 4:
+            ema.load_state_dict(copied(ema))
+            ema.ignore_names = {"unknown"}  # Either makes the next update plan anew.
+        shift(ema.model, 1.0)
+        return ema
+
+    whole = build()
+    whole.update()
+    after, later = copied(whole), copied(whole.update() or whole)
+    for line in itertools.count(0, stride):
+        ema = build()
+        if not interrupted(ema.update, line):
+            break
+        if ema.step == steps:
+            ema.update()
+        same(ema, after)
+        ema.update()
+        same(ema, later)
+    assert line > 10 * stride
+
+
+class Holding(nn.Sequential):
+    def __init__(self, how):
+        super().__init__(nn.Linear(2, 2), nn.ReLU())
+        layer, relu, forward, bias = self[0], self[1], self[0].forward, self[0].bias
+        if how == "lambda":
+            self.project = lambda x: self[0](x)
+        elif how == "hook":
+            relu.register_forward_hook(lambda module, inputs, output, bias=bias: output + bias)
+        elif how == "patched":
+            layer.forward = functools.partial(lambda scale, x: scale * forward(x), 2)
+        else:  # These are copied with the model, or hold no weights.
+            self.project, self.methods = lambda x: relu(x), [forward, functools.partial(torch.add, bias)]
+
+
+@pytest.mark.parametrize("supplied", [False, True])
+@pytest.mark.parametrize(
+    ("how", "match"),
+    [
+        ("lambda", r"ema_model\.project .* live model"),
+        ("hook", r"ema_model\.1\._forward_hooks .* live '0\.bias'"),
+        ("patched", r"ema_model\.0\.forward .* live '0'"),
+    ],
+)
+def test_a_closure_over_the_live_weights_is_named(how, match, supplied):
+    model = Holding(how)
+    with pytest.warns(UserWarning, match=match):
+        EMA(model, copy.deepcopy(model) if supplied else None)
+    EMA(model, Holding(how)), EMA(Holding("harmless"))
+
+
+class Rotary(nn.Linear):
+    """Fills a table as far as it has been asked for, and keeps that length in a number."""
+
+    def __init__(self):
+        super().__init__(2, 2)
+        self.register_buffer("table", torch.zeros(8), persistent=False)
+        self.register_buffer("temperature", torch.tensor(0.3), persistent=False)
+        self.filled = 0
+
+    def forward(self, length):
+        if length > self.filled:
+            self.table[:length], self.filled = torch.arange(1, length + 1), length
+        return self.table[:length].tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("between", [lambda ema: ema, copy.deepcopy, lambda ema: ema.half().float()])
+def test_each_model_keeps_the_cache_that_it_has_filled(dtype, between):
+    ema = EMA(Rotary().to(dtype), **CONSTANT)
+    ema(5)
+    for length in (2, 3):
+        ema = between(ema)
+        ema.model(length), ema.model.temperature.add_(1)
+        assert train(ema)(5) == [1, 2, 3, 4, 5] and ema.ema_model.temperature == ema.model.temperature
+    ema.model(7), ema.update_model_with_ema(), ema.update_model_with_ema(0.5)
+    assert ema.model(7) == [1, 2, 3, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("through", [torch.float32, torch.float64, torch.float16])
+def test_casts_there_and_back_keep_the_averages_digits(through):
+    ema = train(EMA(net().bfloat16(), **CONSTANT), 5)
+    before = average(ema)
+    close(average(ema.to(through)), before, 0)
+    same(average(ema.bfloat16()), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_on_the_meta_device_takes_a_checkpoint(dtype):
+    ema, other = train(EMA(net().to(dtype), **CONSTANT), 5), EMA(net().to("meta", dtype), **CONSTANT)
+    other.load_state_dict(copied(ema), assign=True)
+    ema.update(), other.update()
+    same(other, ema)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_expanded_buffer_is_followed(dtype):
+    model, ids = net().to(dtype), torch.arange(3)
+    model.register_buffer("ids", ids.expand(2, 3))
+    ema = EMA(model, **CONSTANT)
+    ema.update(), ids.add_(1), ema.update()
+    assert ema.ema_model.ids.tolist() == [[1, 2, 3]] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("steps", [0, 3])
+def test_shared_memory_stays_shared_and_current(dtype, steps):
+    ema = train(EMA(net().to(dtype), **CONSTANT), steps)
+    elsewhere = ema.ema_model.share_memory()[0].weight.detach()  # As another process holds it.
+    ema.model[0].weight.data.fill_(2)
+    for _ in range(30):
+        ema.update()
+    assert ema.ema_model[0].weight.is_shared() and elsewhere.eq(2).all()
