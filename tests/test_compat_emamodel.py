@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import pickle
 
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from emapytree.compat import EMAModel
 
-from helpers import Reference, copied, net, python, same, shift
+from helpers import Reference, copied, interrupted, net, python, same, shift
 
 ARGUMENTS = st.fixed_dictionaries(
     {},
@@ -224,3 +225,56 @@ torch.testing.assert_close(train(), expected, rtol=0, atol=0)
 print(ema.optimization_step)
 """
     assert python(code, tmp_path).endswith("6")
+
+
+@pytest.mark.parametrize(("is_new", "stride"), [(False, 2), (True, 97)])
+def test_an_interrupted_step_is_applied_and_counted_or_neither(is_new, stride):
+    for line in itertools.count(0, stride):
+        weight = torch.nn.Parameter(torch.zeros(1))
+        ema = EMAModel([weight], decay=0.5, min_decay=0.5)
+        ema.step([weight]), ema.step([weight]), weight.data.fill_(4)
+        if is_new:
+            ema.load_state_dict(ema.state_dict())
+        if not interrupted(lambda ema=ema, weight=weight: ema.step([weight]), line):
+            break
+        assert (ema.optimization_step, ema.shadow_params[0].item()) in [(2, 0), (3, 2)]
+        while ema.optimization_step < 4:
+            ema.step([weight])
+        assert ema.shadow_params[0] == 3
+    assert line > 10 * stride
+
+
+def test_a_validation_that_is_interrupted_and_run_again_keeps_the_raw_weights():
+    model = torch.nn.Linear(2, 2)
+    ema, raw = train(EMAModel(model.parameters()), model, 4), copied(model)
+    for line in itertools.count(0, 3):
+        was_interrupted = interrupted(lambda: validate(ema, model), line)
+        validate(ema, model)
+        same(model, raw)
+        if not was_interrupted:
+            break
+
+
+@pytest.mark.parametrize("casts", [[torch.float16], [torch.bfloat16, torch.float32], [torch.float64]], ids=str)
+def test_a_second_store_keeps_the_raw_weights_of_a_model_that_a_pipeline_has_cast(casts):
+    model = net()
+    ema, raw = train(EMAModel(model.parameters()), model, 4), copied(model)
+    ema.store(model.parameters()), ema.copy_to(model.parameters())
+    for dtype in casts:
+        model.to(dtype)
+    ema.store(model.parameters()), ema.restore(model.float().parameters())
+    torch.testing.assert_close(
+        list(model.parameters()), [raw[name] for name, _ in model.named_parameters()], rtol=0, atol=0
+    )
+
+
+def test_a_folder_has_the_arguments_that_the_model_got_by_position(tmp_path):
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
+    model = UNet2DModel(4, 1, 1, layers_per_block=1, norm_num_groups=2, **blocks)
+    options = {"model_cls": UNet2DModel, "model_config": model.config}
+    EMAModel(model.parameters(), **options).save_pretrained(tmp_path)
+    saved = UNet2DModel.from_pretrained(tmp_path)
+    same(saved, model)
+    assert saved.config.sample_size == 4
+    with pytest.raises(ValueError, match=r"adapter or a part, call copy_to"):
+        EMAModel(model.conv_in.parameters(), **options).save_pretrained(tmp_path)
