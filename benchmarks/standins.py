@@ -1,6 +1,7 @@
 """The time of each stand-in's update beside its original's, both built as a script would build them."""
 
 import copy
+import sys
 
 import torch
 
@@ -68,3 +69,7 @@ def update(device="cpu"):
     skips = {kind: _ema_pytorch(kind, model, every=10**9) for kind in (EMA, compat.EMA)}
     original, standin = interleaved(skips, sync=sync).values()
     row("`EMA`", "A skipped step", duration(original), duration(standin), f"{original / standin:.2f}", *"--")
+
+
+if __name__ == "__main__":
+    update(*sys.argv[1:])  # The device, by default the CPU.
