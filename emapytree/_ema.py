@@ -13,7 +13,7 @@ from ._base import arguments, graphs
 from ._base.interrupts import despite_interrupts
 from ._engine import Engine
 from ._module import Average
-from ._read import export, swap
+from ._read import compiled, export, swap
 from ._read.view_base import SuppliedView
 from ._store import checkpoint
 from ._store.clock import Clock
@@ -164,7 +164,7 @@ class EMAPytree(Average):
     def reset(self, pytree: Any = None) -> None:
         """Start again from the live values, or from this tree's, at step 0."""
         self._copy_from(self._tree(pytree), "reset", Clock(initted=1))
-        self._engine.holds_given_weights = pytree is not None and pytree is not self.pytree
+        self._engine.notices.holds_given_weights = pytree is not None and pytree is not self.pytree
 
     def restart(self) -> None:
         """Become as newly built: the first update copies, so weights that are loaded before it are picked up."""
@@ -180,7 +180,7 @@ class EMAPytree(Average):
         plan = engine.plan_for(tree)
         walk = plan.walk
         swap.refuse_inside(engine, action, walk)
-        engine.warn_if_merged(plan)
+        engine.notices.if_merged(plan, engine.store)
         slots = [slot for slot in engine.store.slots if clock or slot.rule != "keep"]
         values = [(slot, 0, leaves.as_tensor(slot.paths[0], walk.leaves[slot.paths[0]])) for slot in slots]
         engine.rewrite(action, values, clock)
@@ -201,7 +201,7 @@ class EMAPytree(Average):
             clock = Clock(initted=1)
             clock.jump_to(arguments.integer("step", step, 0), self.update_after_step, self.update_every)
         engine.rewrite("load", values, clock)
-        engine.holds_given_weights = step is None and not engine.is_averaging()
+        engine.notices.holds_given_weights = step is None and not engine.is_averaging()
 
     def update_moving_average(self, ma_pytree: Any, current_pytree: Any, current_decay: float | None = None) -> None:
         """Move `ma_pytree` toward `current_pytree` once, by the current decay unless one is given.
@@ -224,7 +224,7 @@ class EMAPytree(Average):
                 current, SuppliedStore(materialize(ma_pytree), self.coerce_dtype, rules=engine.store.rules), []
             )
             other.store.start(other.walk(current))
-            other.clock, other.on_nonfinite, other.warned = engine.clock, engine.on_nonfinite, engine.warned
+            other.clock, other.on_nonfinite, other.notices = engine.clock, engine.on_nonfinite, engine.notices
             other.move(Plan(other.walk(current), other.store), rates, {})
 
     # Reading it.
@@ -233,7 +233,7 @@ class EMAPytree(Average):
     def ema_pytree(self) -> Any:
         """The averaged tree, with the live tree's structure, array types and dtypes."""
         if torch.compiler.is_dynamo_compiling():
-            return self._engine.traced_tree()
+            return compiled.averaged_tree(self._engine)
         return self._engine.averaged_tree()
 
     ema_model = ema_pytree

@@ -5,12 +5,9 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-
-from ._base import graphs, torch_private
-from ._base.errors import names, warn
+from ._base import graphs
 from ._base.interrupts import despite_interrupts
-from ._read import swap
+from ._read import compiled, swap
 from ._read.view import View
 from ._read.view_base import NoView, SuppliedView
 from ._store.clock import Clock
@@ -18,11 +15,12 @@ from ._store.store import Store
 from ._store.supplied import SuppliedStore
 from ._tree import sharding
 from ._tree.walk import Iterators, Walk, materialize
+from ._update import notices
 from ._update.plan import Plan
 from ._update.runners import Inline, Overlap
-from .schedules import _rate, _warn_of_float32
+from .schedules import _rate
 
-_DERIVED = ("plan", "view", "warned", "holds_given_weights", "_finalizer", "_before_tracing")
+_DERIVED = ("plan", "view", "notices", "_finalizer", "before_tracing")
 
 
 class Engine:
@@ -46,10 +44,9 @@ class Engine:
     def _start_derived(self) -> None:
         self.plan: Plan | None = None
         self.view = SuppliedView(self.store) if isinstance(self.store, SuppliedStore) else NoView()
-        self.warned: set[str] = set()
-        self.holds_given_weights = False  # Since the last update, from anywhere but the live tree.
+        self.notices = notices.Notices()
         self._finalizer = weakref.finalize(self, self.runner.forget)
-        self._before_tracing = _before_tracing(weakref.ref(self))
+        self.before_tracing = compiled.preparation(weakref.ref(self))
 
     def __getstate__(self) -> dict[str, Any]:
         with self.reading():
@@ -78,7 +75,7 @@ class Engine:
         t, n, u = self.clock.counts(step, self.update_after_step)
         if not self.clock.initted or t <= 0:
             rates = [1.0] * len(self.schedules)
-            self._warn_if_copy_overwrites()
+            self.notices.copying(self.update_after_step)
         elif decay is not None:
             rates = [1 - decay]
         else:
@@ -88,7 +85,7 @@ class Engine:
         if plan.frozen and plan.has_thawed():
             plan = self._answer_thawing(plan)
         if plan.adapters:
-            self.warn_if_merged(plan)
+            self.notices.if_merged(plan, self.store)
         if not self.move(plan, rates, counters):
             self.clock.step = step
 
@@ -101,12 +98,11 @@ class Engine:
         try:
             if swap.OPEN:
                 swap.refuse_inside(self, "update", plan.walk)
-            if 0 < min(rates) < plan.least_rate and "resolution" not in self.warned:
-                _warn_of_float32(min(rates), f"Pass {self.store.options_for_float64()}")
-                self.warned.add("resolution")
+            if 0 < min(rates) < plan.least_rate:
+                self.notices.rate_too_small(min(rates), self.store)
             work = plan.work(view.mirrors)
             if self.on_nonfinite != "propagate" and (where := plan.find_nonfinite(work)):
-                self._report_nonfinite(where)
+                notices.nonfinite(where, self.on_nonfinite)
                 return False
             if plan.gathering:
                 sharding.before_update(plan.gathering)
@@ -163,8 +159,15 @@ class Engine:
             swap.refuse_inside(self, "adapt", walk)
             store.adapt(walk)
             self.live = live
-        self.warned.discard("unfrozen")
+        self.notices.given.discard("thawed")
         self.current_plan(live)
+
+    def _answer_thawing(self, plan: Plan) -> Plan:
+        if self.on_change == "adapt" and not isinstance(self.store, SuppliedStore):
+            self.adapt(plan.tree)
+            return self.current_plan(plan.tree)
+        self.notices.thawed(plan, self.store)
+        return plan
 
     def adapt_if_allowed(self) -> None:
         """With `on_change="adapt"`, what is saved or loaded has the shapes that the model has now."""
@@ -241,7 +244,7 @@ class Engine:
 
             def write() -> None:
                 store.write(values)
-                self.clock, self.holds_given_weights = clock or self.clock, False
+                self.clock, self.notices.holds_given_weights = clock or self.clock, False
                 self._drop_derived()
 
             despite_interrupts(write)
@@ -283,18 +286,6 @@ class Engine:
             self.view.note_first_values(self.store)
         return self.view.current(self)
 
-    def traced_tree(self) -> Any:
-        """`averaged_tree` for torch.compile: the graph reads the view's leaves, which each update keeps current.
-
-        What is read here becomes a guard, so the graph is not used with another kind of view or runner.
-        """
-        if torch.compiler.is_dynamo_compiling():  # Not so after a graph break, if torch runs this frame as it is.
-            self._before_tracing()
-            if type(self.view) is not NoView and not self.runner.overlaps and not self.view.has_snapshots:
-                return self.view.tree
-        reason = "The averaged tree has immutable leaves, which are made anew at each read. Use tensors."
-        return graphs.outside(reason, self.averaged_tree)
-
     def has_view(self) -> bool:
         return isinstance(self.view, View)
 
@@ -316,78 +307,10 @@ class Engine:
         elif counter == "initted":
             clock.initted = int(bool(value))
 
-    # Warnings.
-
     def is_averaging(self) -> bool:
         clock = self.read_back_counters()
         return bool(clock.initted) and clock.applied_at >= self.update_after_step
 
     def warn_if_not_averaged(self, old_copy_too: bool = True) -> None:
-        clock = self.read_back_counters()
-        if not clock.initted:
-            warn(
-                "the average has had no update, so it is still the tree as it was at construction. Call "
-                "ema.update() after each optimizer step, or ema.attach(optimizer)."
-            )
-        # Up to an `update_every` of 3, the copy is too recent to matter.
-        elif old_copy_too and self.update_every > 3 and 0 < clock.applied_at < min(clock.step, self.update_after_step):
-            warn(
-                f"the warm-up of {self.update_after_step} steps has not ended, so at step {clock.step} the average is "
-                f"only a copy of the weights of step {clock.applied_at}. Use the live weights, or pass "
-                f"update_after_step=0 and update_every=1."
-            )
-
-    def _warn_if_copy_overwrites(self) -> None:
-        if self.holds_given_weights:
-            self.holds_given_weights = False
-            warn(
-                f"the weights that the average was given are overwritten by the live ones, since updates copy during "
-                f"the warm-up of {self.update_after_step} steps. To go on from them, pass update_after_step=0."
-            )
-
-    def warn_if_merged(self, plan: Plan) -> None:
-        if not self.store.shared and "merged" not in self.warned and (merged := plan.merged()):
-            self.warned.add("merged")
-            warn(
-                f"the adapters of {names(merged)} are merged into their weights, so the average will count them "
-                f"twice. Unmerge them first, as they are in training, or pass trainable_only=True."
-            )
-
-    def _report_nonfinite(self, where: str) -> None:
-        cause = f"{where} has a NaN or an infinity that its average does not"
-        if self.on_nonfinite == "raise":
-            raise FloatingPointError(
-                f"{cause}. The average is unchanged. Restore the weights, or use on_nonfinite='skip'."
-            )
-        warn(f"{cause}, so this update is skipped.")
-
-    def _answer_thawing(self, plan: Plan) -> Plan:
-        """Parameters that `trainable_only` left out have come to need gradients."""
-        if self.on_change == "adapt" and not isinstance(self.store, SuppliedStore):
-            self.adapt(plan.tree)
-            return self.current_plan(plan.tree)
-        if "unfrozen" not in self.warned:
-            paths = sorted(path for path in self.store.frozen if plan.walk.leaves[path].requires_grad)
-            warn(
-                f"{names(paths)} now require gradients, but trainable_only left them out when they were "
-                f"frozen, so they are not averaged. Call ema.adapt() to average them from here on."
-            )
-            self.warned.add("unfrozen")
-        return plan
-
-
-def _before_tracing(held: "weakref.ref[Engine]") -> Callable[[], bool]:
-    """A closure, since torch.compile would tie its graph to any object that it was given as an argument."""
-
-    @torch_private.called_while_tracing
-    def prepare() -> bool:
-        engine = held()
-        assert engine is not None
-        if engine.runner.overlaps:
-            warn("a compiled ema(x) cannot wait for an update in the background, so overlap is switched off.")
-            engine.set_overlap(False)
-        engine.averaged_tree()
-        engine.view.prepare_for_graph()
-        return True
-
-    return prepare
+        warm_up = self.update_after_step if old_copy_too else 0
+        notices.if_not_averaged(self.read_back_counters(), warm_up, self.update_every)

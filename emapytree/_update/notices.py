@@ -1,0 +1,69 @@
+"""Warnings of runs that go on, but are unlikely to give the average that was meant."""
+
+from .._base.errors import names, warn
+from .._store.clock import Clock
+from .._store.store import Store
+from ..schedules import _warn_of_float32
+from .plan import Plan
+
+
+class Notices:
+    """Remembers which warnings an average has given, since those of `update` must not come at each step."""
+
+    def __init__(self) -> None:
+        self.given: set[str] = set()
+        self.holds_given_weights = False  # Since the last copy, from anywhere but the live tree.
+
+    def _is_new(self, topic: str) -> bool:
+        is_new = topic not in self.given
+        self.given.add(topic)
+        return is_new
+
+    def rate_too_small(self, rate: float, store: Store) -> None:
+        if "resolution" not in self.given:
+            _warn_of_float32(rate, f"Pass {store.options_for_float64()}")
+            self.given.add("resolution")
+
+    def copying(self, warm_up: int) -> None:
+        if self.holds_given_weights:
+            self.holds_given_weights = False
+            warn(
+                f"the weights that the average was given are overwritten by the live ones, since updates copy during "
+                f"the warm-up of {warm_up} steps. To go on from them, pass update_after_step=0."
+            )
+
+    def if_merged(self, plan: Plan, store: Store) -> None:
+        if not store.shared and (merged := plan.merged()) and self._is_new("merged"):
+            warn(
+                f"the adapters of {names(merged)} are merged into their weights, so the average will count them "
+                f"twice. Unmerge them first, as they are in training, or pass trainable_only=True."
+            )
+
+    def thawed(self, plan: Plan, store: Store) -> None:
+        if self._is_new("thawed"):
+            paths = sorted(path for path in store.frozen if plan.walk.leaves[path].requires_grad)
+            warn(
+                f"{names(paths)} now require gradients, but trainable_only left them out when they were "
+                f"frozen, so they are not averaged. Call ema.adapt() to average them from here on."
+            )
+
+
+def nonfinite(where: str, policy: str) -> None:
+    cause = f"{where} has a NaN or an infinity that its average does not"
+    if policy == "raise":
+        raise FloatingPointError(f"{cause}. The average is unchanged. Restore the weights, or use on_nonfinite='skip'.")
+    warn(f"{cause}, so this update is skipped.")
+
+
+def if_not_averaged(clock: Clock, warm_up: int, update_every: int) -> None:
+    if not clock.initted:
+        warn(
+            "the average has had no update, so it is still the tree as it was at construction. Call "
+            "ema.update() after each optimizer step, or ema.attach(optimizer)."
+        )
+    # Up to an `update_every` of 3, the copy is too recent to matter.
+    elif update_every > 3 and 0 < clock.applied_at < min(clock.step, warm_up):
+        warn(
+            f"the warm-up of {warm_up} steps has not ended, so at step {clock.step} the average is only a copy of the "
+            f"weights of step {clock.applied_at}. Use the live weights, or pass update_after_step=0 and update_every=1."
+        )
