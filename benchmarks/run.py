@@ -4,6 +4,7 @@ import argparse
 import platform
 
 import cases
+import standins
 import torch
 
 import costs
@@ -18,6 +19,8 @@ TABLES = {
     "memory": costs.memory,
     "posthoc": speed.posthoc,
     "jax": speed.jitted,
+    "stand-ins": standins.update,
+    "averaging": averaging.averaging,
 }
 
 if __name__ == "__main__":

@@ -398,3 +398,20 @@ def test_a_method_that_wraps_the_one_it_replaced_is_copied():
     ema = started(model)
     run(ema, 2)
     torch.testing.assert_close(ema(X), 2 * functional.linear(X, **ema.weights()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_view_that_moves_to_shared_memory_stays_current(dtype, overlap):
+    model, twin = (nn.Linear(500, 500).to(dtype) for _ in range(2))
+    twin.load_state_dict(model.state_dict())
+    ema, plain = started(model, overlap=overlap), started(twin)
+    view = ema.ema_model
+    for index in range(4):
+        for average in (plain, ema):
+            shift(average.pytree, 1)
+            average.update()
+        if index == 1:
+            view.share_memory()
+    same(view, plain.weights())
+    assert view.weight.is_shared()

@@ -36,6 +36,7 @@ inference_mode: Any = torch._C._InferenceMode
 # The dicts in a module's `vars` that hold its tensors and children.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # Where torch.compile, activation checkpointing, FSDP1 and Lightning's Fabric keep the real module.
+MOVES_TENSORS = "_apply"  # The method behind a module's `to()` and `share_memory()`.
 WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
 # The module and the function that step an optimizer only to create its state.
 DUMMY_STEP = ("torch.distributed.checkpoint.state_dict", "_init_optim_state")

@@ -26,6 +26,7 @@ class Links:
         self.by_path: dict[str, Link] = {}  # By first path.
         self._others: dict[str, tuple[Any, Any]] = {}  # Unlinked leaves, each after the live one that it stands for.
         self.mirrors: Mapping[Slot, Tensor] = {}
+        self._mirror_places: list[Any] = []
         self.sort()
 
     def leaves(self) -> dict[str, Any]:
@@ -36,8 +37,9 @@ class Links:
         """Note which links an update must attend to."""
         links = self.by_path.values()
         mirrors = {link.slot: link.base for link in links if link.slot and link.is_mirror}
-        if [(slot, id(t)) for slot, t in mirrors.items()] != [(slot, id(t)) for slot, t in self.mirrors.items()]:
-            self.mirrors = mirrors
+        places = [(slot, id(tensor), memory.identity(tensor)) for slot, tensor in mirrors.items()]
+        if places != self._mirror_places:  # A pass has their addresses, and `share_memory_()` changes those.
+            self.mirrors, self._mirror_places = mirrors, places
         self.copies = [link for link in links if link.is_copy]
         self.apart: dict[Any, list[Link]] = {}
         for link in links:

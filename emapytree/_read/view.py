@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,9 +32,10 @@ class View(NoView):
     leaf reaches the average, unless a layer made it on a change of mode, or it came with surgery.
     """
 
+    _intercepts: Sequence[Intercept] = ()
+
     def __init__(self, owner: Any, store: Store, walk: Walk) -> None:
         super().__init__()
-        self._intercepts: list[Intercept] = []
         self._owner, self._store, self._links = weakref.ref(owner), store, Links(store)
         self._roots: dict[str, nn.Module] = {}
         self._own = Walk(None)
@@ -149,7 +150,8 @@ class View(NoView):
         self._intercepts = [Intercept(module, "train", self._user_changes_mode) for module in self._reacting]
         if owner := self._owner():
             if not owner.clock.initted:
-                self._intercepts += [Intercept(root, "state_dict", self._user_saves) for root in self._own.roots]
+                saving = (Intercept(root, "state_dict", self._user_saves) for root in self._own.roots)
+                self._intercepts = [*self._intercepts, *saving]
             self.wait_for(owner.runner)
 
     # Following what its user does to it.
@@ -157,10 +159,10 @@ class View(NoView):
     def _watch(self) -> None:
         """Record the view as it is now, to be compared with later."""
         self._own = own = Walk(self.tree)
-        self._guard = Guard([own]) if own.watchable else None
         self._merged = modes.merged_flags(own)
         self._links.sort()
         self.mirrors = self._links.mirrors
+        self._guard = Guard([own], self.mirrors.values()) if own.watchable else None
 
     def checked(self, keep_edits: bool = True) -> NoView:
         if (self._guard is not None and self._guard.is_valid()) or self._switching:
@@ -211,7 +213,6 @@ class View(NoView):
         self._remove_intercepts()
         links = list(self._links.by_path.values())
         vars(self).clear()  # So that a leaf lives on only if the user holds it.
-        self._intercepts = []
         for link in links:
             link.leave()
         return NoView()
@@ -314,8 +315,9 @@ class View(NoView):
         yield
 
     def _remove_intercepts(self) -> None:
-        while self._intercepts:
-            self._intercepts.pop().remove()
+        for intercept in self._intercepts:
+            intercept.remove()
+        self._intercepts = ()
 
     __del__ = _remove_intercepts
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base import torch_private
 from .._base.errors import names, warn
 from .._base.protection import Protection, can_protect
 from .._store.store import Slot, Store
@@ -13,6 +14,7 @@ from .._store.supplied import SuppliedStore
 from .._tree import sharding
 from .._tree.walk import Walk
 from . import modes
+from .intercept import Intercept
 
 
 class NoView:
@@ -65,6 +67,7 @@ class NoView:
                 module.register_forward_pre_hook(runner.wait)
                 module.register_state_dict_pre_hook(runner.wait)
                 module.register_load_state_dict_pre_hook(runner.wait)
+                Intercept(module, torch_private.MOVES_TENSORS, runner.idle)
 
     def note_first_values(self, store: Store) -> None:
         """Before any update: remember enough to tell whether weights get loaded into the view."""

@@ -144,7 +144,7 @@ class Plan:
 
 def _pair(slot: Slot, leaf: Any, mirror: Tensor | None) -> Pair:
     path = slot.paths[0]
-    if not all(map(memory.is_backed, slot.tensors)):
+    if not all(map(memory.is_backed, slot.tensors if mirror is None else [*slot.tensors, mirror])):
         raise RuntimeError(f"The average of {path!r} was freed through an alias. Build a new EMAPytree.")
     position = zlib.crc32(path.encode(errors="replace"))
     trained = getattr(leaf, "requires_grad", False)

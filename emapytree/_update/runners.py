@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,11 @@ class Inline:
 
     def wait(self, *hook_arguments: Any) -> None:
         """Return once no update is in flight, or raise what that update raised."""
+
+    @contextlib.contextmanager
+    def idle(self) -> Iterator[None]:
+        self.wait()
+        yield
 
     def forget(self) -> None:
         """Let go of whatever was kept for the last pass."""

@@ -154,3 +154,12 @@ def test_a_load_into_a_held_view_waits(monkeypatch):
     ema.update()
     view.load_state_dict(loaded)
     same(ema.weights(), loaded)
+
+
+def test_a_held_view_moves_no_memory_under_a_running_update(monkeypatch):
+    ema, finished, real = started(net(), overlap=True), [], _kernels.Pass.run
+    view = ema.ema_model
+    monkeypatch.setattr(_kernels.Pass, "run", lambda *arguments: (time.sleep(0.05), finished.append(real(*arguments))))
+    ema.update()
+    view[0].share_memory()
+    assert finished

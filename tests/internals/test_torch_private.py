@@ -24,7 +24,7 @@ def test_no_other_file_uses_a_private_name_of_torch():
             if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr):
                 owner = ast.unparse(node.value)
                 assert not re.match(r"(torch|nn|Tensor|dist)\b", owner), (path, node.attr)
-                assert owner == "self" or node.attr not in module_names, (path, node.attr)
+                assert owner in ("self", "super()") or node.attr not in module_names, (path, node.attr)
             elif isinstance(node, ast.Import | ast.ImportFrom) and re.match(
                 r"(from|import) torch\b", ast.unparse(node)
             ):
