@@ -3,12 +3,12 @@
 import argparse
 import platform
 
-import cases
-import standins
 import torch
 
+import cases
 import costs
 import speed
+import standins
 
 TABLES = {
     "update": speed.update,
