@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.data import DataLoader
 
-from emapytree import EMAPytree
+from emapytree import EMAPytree, checkpoints
 
 from helpers import Reference, close, same
 from ranks import X, full, mlp
@@ -104,6 +104,7 @@ def check_lightning_files(folder, strategy, is_one_file, save_average, **options
     for file in ("step=6.ckpt", "validating.ckpt") if is_one_file else ():
         same(torch.load(folder / file)["state_dict"], average if save_average else raw)
         same(averaged_weights(folder / file), average)
+    same(checkpoints.extract(folder / "step=6.ckpt"), average)
 
 
 def lightning_fsdp2(folder):
@@ -207,6 +208,7 @@ def check_trainer(folder, gather=full, ships=True, optim="adamw_torch", **option
     single = EMAPytree(plain, schedule=0.5)
     single.load(folder / "whole" / "checkpoint-4" / "ema.safetensors")
     same(single.weights(), average)
+    same(checkpoints.extract(folder / "whole" / "checkpoint-4", plain), average)
 
     same(train("bare")[1].weights, recorder.weights)
     _, again = train("resumed", resumed := callback(), resume=folder / "whole" / "checkpoint-2")
