@@ -5,6 +5,7 @@ import platform
 
 import torch
 
+import averaging
 import cases
 import costs
 import speed
