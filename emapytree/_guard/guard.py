@@ -14,7 +14,7 @@ from .._base import torch_private
 from .._tree import containers, leaves, sharding
 from .._tree.walk import Walk
 
-_DTYPE = attrgetter("dtype")
+_DTYPE, _LAYOUT = attrgetter("dtype"), attrgetter("layout")
 
 
 class Guard:
@@ -114,8 +114,8 @@ def likeness(values: list[Any]) -> Any:
 
 def are_plain(values: list[Any]) -> bool:
     """Whether they are tensors of which the compiled check sees everything."""
-    is_tensors = set(map(type, values)).issubset(leaves.PLAIN)
-    return is_tensors and not any(map(Tensor.is_neg, values)) and not any(map(Tensor.is_conj, values))
+    is_dense = set(map(type, values)).issubset(leaves.PLAIN) and set(map(_LAYOUT, values)) == {torch.strided}
+    return is_dense and not any(map(Tensor.is_neg, values)) and not any(map(Tensor.is_conj, values))
 
 
 def _compiled() -> Any:

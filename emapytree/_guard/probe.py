@@ -17,9 +17,9 @@ from torch import Tensor
 from .._base import torch_private
 from .._kernels.jit import compile_c, pointer, prefetch
 
-# A tensor that has kept its pointer has kept its layout and device, so a `Probe` starts at `_POINTER`.
+# A tensor that has kept its pointer has kept its device, so a `Probe` starts at `_POINTER`.
 _GETTERS = (
-    *("layout", "device_type", "device_index"),
+    *("device_type", "device_index"),
     *("data_ptr", "storage_size", "storage_offset", "dtype", "dim", "sizes", "strides"),
 )
 _POINTER, _DIM, _ALL = _GETTERS.index("data_ptr"), _GETTERS.index("dim"), len(_GETTERS)
