@@ -152,8 +152,8 @@ class Debiased(_Formula):
 
 
 @dataclass(frozen=True)
-class Cosine(_Formula):
-    """`end - (end - start) * (1 + cos(pi * t / steps)) / 2`, then `end`: the ramp of BYOL and DINO."""
+class _Ramp(_Formula):
+    """A decay that goes from `start` to `end` in so many steps."""
 
     start: float
     end: float
@@ -161,6 +161,11 @@ class Cosine(_Formula):
 
     def __post_init__(self) -> None:
         self._check(start=arguments.fraction, end=arguments.fraction, steps=arguments.positive)
+
+
+@dataclass(frozen=True)
+class Cosine(_Ramp):
+    """`end - (end - start) * (1 + cos(pi * t / steps)) / 2`, then `end`: the ramp of BYOL and DINO."""
 
     def _rate(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
         # The half-angle form keeps its digits near the end, where 1 + cos cancels.
@@ -169,19 +174,12 @@ class Cosine(_Formula):
 
 
 @dataclass(frozen=True)
-class Linear(_Formula):
+class Linear(_Ramp):
     """`start + (end - start) * t / steps`, then `end`: the ramp of V-JEPA.
 
     >>> Linear(0.5, 1.0, steps=4)(2)
     0.75
     """
-
-    start: float
-    end: float
-    steps: float
-
-    def __post_init__(self) -> None:
-        self._check(start=arguments.fraction, end=arguments.fraction, steps=arguments.positive)
 
     def _rate(self, t: Any, n: Any, u: Any, xp: Any) -> Any:
         return (1 - self.end) + (self.end - self.start) * xp.clip((self.steps - t) / self.steps, 0.0, 1.0)
