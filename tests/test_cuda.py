@@ -90,6 +90,33 @@ def test_offload_and_its_swap_put_no_second_model_on_the_device():
     assert torch.cuda.max_memory_allocated() - before < 2**20
 
 
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.float16)], ids=str)
+def test_a_model_of_mixed_precision_is_swapped_and_written(dtypes):
+    model = nn.Sequential(*(nn.Linear(4, 4).to("cuda", dtype) for dtype in dtypes))
+    ema = started(model)
+    run(ema, 1)
+    live = copied(model)
+    with ema.swapped():
+        same(model, ema.weights())
+    same(model, live)
+    ema.copy_to()
+    same(model, ema.weights())
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("dtype", [torch.uint32, torch.float8_e4m3fn], ids=str)
+def test_dtypes_that_the_foreach_copy_lacks(dtype, overlap):
+    def tree(value):
+        return {"rare": torch.full((3,), value).to(dtype).cuda()}
+
+    ema = started(tree(2), overlap=overlap)
+    view = ema.ema_pytree
+    ema.update(live := tree(4))
+    with ema.swapped():
+        for found in (ema.weights(), view, live):
+            assert found["rare"].cpu().float().tolist() == [3 if dtype.is_floating_point else 4] * 3
+
+
 def test_a_loaded_average_follows_the_model_and_may_span_devices():
     model = net()
     ema, state = EMAPytree(model, schedule=Constant(0.5)), copied(started(model))

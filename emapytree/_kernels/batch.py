@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base import memory
-from .._base.torch_private import foreach_copy_
+from .._base.copies import copier
 from .pairs import Pair
 
 CPU_ELEMENTS = 2**19  # So that what one operation has touched is still in cache for the next.
@@ -56,7 +56,7 @@ class Batch:
     def fill(self, flat: Tensor, pieces: list[Tensor]) -> list[Tensor]:
         """Copy pieces into their parts of a flat tensor, and return those."""
         parts = self.parts(flat)
-        foreach_copy_(parts, pieces)
+        copier(flat, pieces[0])(parts, pieces)
         return parts
 
     def is_finite(self, column: int) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.copies import copier
 from .._base.torch_private import foreach_copy_
 from .batch import Batch, cut
 from .pairs import Pair
@@ -42,7 +43,7 @@ class Mirrors:
 
     def write(self) -> None:
         for averages, mirrors in self.groups:
-            foreach_copy_(mirrors, averages)
+            copier(mirrors[0], averages[0])(mirrors, averages)
 
     @cached_property
     def _batches(self) -> list[tuple[Batch, list[Tensor], list[Run] | None]]:

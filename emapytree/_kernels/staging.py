@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.torch_private import foreach_copy_, inference_mode
+from .._base.copies import copier
+from .._base.torch_private import inference_mode
 from .pairs import Pair, Step, batches, pick
 
 BUFFER_BYTES = 2**24
@@ -27,17 +28,17 @@ class Transfer:
         for place, (buffer, source) in enumerate(zip(buffers, sources)):
             if source.numel():  # torch would copy the whole group one by one.
                 groups.setdefault((source.device, buffer.device, source.dtype), []).append(place)
-        self._groups = [
-            (places, [buffers[place] for place in places], (origin.type, goal.type) == ("cuda", "cpu"))
-            for (origin, goal, _), places in groups.items()
-        ]
+        self._groups = []
+        for (origin, goal, _), places in groups.items():
+            copy, to_host = copier(buffers[places[0]], sources[places[0]]), (origin.type, goal.type) == ("cuda", "cpu")
+            self._groups.append((places, [buffers[place] for place in places], copy, to_host))
         self._to_host_from = {origin for origin, goal, _ in groups if (origin.type, goal.type) == ("cuda", "cpu")}
 
     def start(self, sources: list[Tensor]) -> list[Any]:
         """Returns the CUDA events to wait for before the host may read the buffers."""
         with inference_mode(True):
-            for places, buffers, to_host in self._groups:
-                foreach_copy_(buffers, pick(sources, places), non_blocking=to_host)
+            for places, buffers, copy, to_host in self._groups:
+                copy(buffers, pick(sources, places), non_blocking=to_host)
         return [torch.cuda.current_stream(device).record_event() for device in self._to_host_from]
 
 

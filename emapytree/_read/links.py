@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base import memory, torch_private
+from .._base.copies import copy_all
 from .._base.errors import name, names, warn
 from .._base.protection import can_protect, plain
 from .._store.store import Slot, Store, group
@@ -189,7 +190,7 @@ class Links:
     def copy_apart(self) -> None:
         with torch_private.inference_mode(True):
             for links in self.apart.values():
-                torch_private.foreach_copy_([link.base for link in links], [link.source for link in links])
+                copy_all([link.base for link in links], [link.source for link in links])
 
     def note_update(self) -> None:
         if self._averages:

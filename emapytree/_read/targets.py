@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base import memory, torch_private
+from .._base import copies, memory, torch_private
 from .._base.errors import name, names
 from .._base.interrupts import despite_interrupts
 from .._base.protection import can_protect, plain
@@ -81,7 +81,7 @@ class Targets:
         try:
             if self._is_simple:
                 with torch_private.inference_mode(True):
-                    torch_private.foreach_copy_(self._tensors, list(values))
+                    copies.copy_all(self._tensors, values)
             else:
                 for (path, leaf, _), value in zip(self.stored, values):
                     leaves.assign(path, leaf, value)

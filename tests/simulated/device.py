@@ -6,6 +6,7 @@ in a `Machine`, which checks that a real device would have run them in a safe or
 
 import contextlib
 import functools
+import re
 import threading
 
 import pytest
@@ -52,6 +53,15 @@ def mark(machine, tensor, device):
 
 def tensors_in(values):
     return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
+def check_fused_copy(targets, sources):
+    """The limits of CUDA's foreach copy in the oldest torch: sources of one dtype get the first target's kernel."""
+    if len({source.dtype for source in sources}) == 1:
+        assert len({target.dtype for target in targets}) == 1, "targets were written in the first one's dtype"
+        for dtype in (targets[0].dtype, sources[0].dtype):
+            if re.search("uint(16|32|64)|float[48]|complex32", str(dtype)):
+                raise NotImplementedError(f'"foreach_tensor_copy" not implemented for {dtype}')
 
 
 class Operations(TorchDispatchMode):
@@ -102,6 +112,8 @@ class Operations(TorchDispatchMode):
         machine, target, source = self.machine, device_of(targets[0]), device_of(sources[0])
         if source.type == "mps" and targets[0].dtype == torch.float64:
             raise TypeError("Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support it.")
+        if name == "_foreach_copy_" and source == target and source.type == "cuda":
+            check_fused_copy(targets, sources)
         streams = [machine.current_stream(device) for device in (source, target) if device != CPU]
         merge(streams[0].clock, streams[-1].clock)
         again = functools.partial(torch._foreach_copy_, targets, sources)
