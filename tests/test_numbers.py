@@ -186,3 +186,35 @@ def test_large_leaves_are_cut_into_pieces_without_a_seam():
     run(ema, 1)
     reference.update(tree)
     close(ema.weights(torch.float32), reference.values)
+
+
+@pytest.mark.parametrize("store", [None, torch.bfloat16])
+@pytest.mark.parametrize("live", HALVES)
+@pytest.mark.parametrize(
+    "context",
+    [lambda: torch.autocast("cpu"), lambda: torch.autocast("cpu", torch.float16), lambda: torch.device("meta")],
+    ids=["autocast to bfloat16", "autocast to float16", "another default device"],
+)
+def test_the_callers_context_changes_nothing(context, live, store):
+    model = net().to(live)
+    inside, outside = (started(model, dtype=store, on_nonfinite="raise") for _ in range(2))
+    views = inside.ema_model, outside.ema_model
+    for _ in range(2):
+        run(outside, 1)
+        with context():
+            inside.update()
+            found = inside.weights(torch.float32)
+    same(found, outside.weights(torch.float32))
+    same(*views)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_on_nonfinite_takes_dtypes_without_reductions():
+    tree = {"z": torch.ones(2).to(torch.complex32)}
+    if hasattr(torch, "float4_e2m1fn_x2"):
+        tree["packed"] = torch.full((2,), 255, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    ema = started(tree, on_nonfinite="raise")
+    ema.update()
+    torch.view_as_real(tree["z"])[1, 1] = math.nan
+    with pytest.raises(FloatingPointError, match="'z'"):
+        ema.update()

@@ -41,6 +41,7 @@ def warmed_up(**options):
         "new['a'] = torch.rand(1).expand(2, 2)",
         "new['a'] = new['a']._neg_view()",
         "new['a'] = torch.frombuffer(bytearray(b'?' * 17), dtype=torch.float32, offset=1).view(2, 2)",
+        "new['a'] = torch.autograd.grad(new['a'].requires_grad_().sgn().sum(), new['a'])[0]",  # It has no memory.
         "new['a'] = nn.Parameter(new['a'])",
         "new['t'][1] = torch.rand(2)",
         "new['t'] = tuple(new['t'])",
@@ -107,6 +108,17 @@ def test_a_module_that_rebinds_a_buffer_at_each_step_and_then_settles(change):
         reference.update(model)
     close(view, reference.values)
     same(view, ema.weights())
+
+
+def test_a_buffer_that_is_registered_again_as_unsaved_is_missed():
+    model = net()
+    ema = started(model)
+    for _ in range(2):
+        model[1].running_mean = torch.rand(4)
+        ema.update()
+    model[1].register_buffer("running_mean", torch.rand(4), persistent=False)
+    with refused(ema, ValueError, r"lacks '1\.running_mean'"):
+        ema.update()
 
 
 @pytest.mark.parametrize("make", [np.asarray, jnp.asarray, lambda x: jnp.asarray(x, jnp.bfloat16)])

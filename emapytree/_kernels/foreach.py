@@ -111,7 +111,7 @@ def _rounded(
     largest = torch.finfo(torch.float32).max
     values.add_(torch.clamp(values, -largest, largest, out=spare).sub_(live), alpha=-rate)
     counters, offset = live.view(torch.int32), rounding.offset(seed)
-    torch.arange(batch.count, out=counters).mul_(rounding.STRIDE)
+    torch.arange(batch.count, out=counters, device=counters.device).mul_(rounding.STRIDE)
     foreach_add_(batch.parts(counters), [rounding.strided(shift + offset) for shift in batch.shifts])
     rounding.round_(values, counters, spare, targets[0].dtype)
     return partial(foreach_copy_, targets, results)

@@ -72,9 +72,13 @@ def _runs(batch: Batch, mirrors: list[Tensor]) -> list[Run] | None:
 
 
 def _differ(averages: list[Tensor], mirrors: list[Tensor]) -> bool:
-    values, shown = (parts[0] if len(parts[0]) > _SMALL else torch.cat(parts) for parts in (averages, mirrors))
+    values, shown = (parts[0] if len(parts[0]) > _SMALL else _joined(parts) for parts in (averages, mirrors))
     rounded = values.to(shown.dtype, copy=True)
     return bool(rounded.view(torch.uint8).bitwise_xor_(shown.view(torch.uint8)).amax())
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, out=parts[0].new_empty(0))  # Without `out`, autocast refuses the other half dtype.
 
 
 def _copy_edits(batch: Batch, averages: list[Tensor], mirrors: list[Tensor]) -> None:

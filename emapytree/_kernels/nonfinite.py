@@ -23,7 +23,8 @@ class Search:
         self._devices: dict[torch.device, dict[torch.dtype, list[int]]] = {}
         for place in places:
             source = sources[place]
-            if source.numel() and (source.is_floating_point() or source.is_complex()):
+            is_packed = str(source.dtype).endswith("_x2")  # float4 has neither NaN nor infinity.
+            if source.numel() and (source.is_floating_point() or source.is_complex()) and not is_packed:
                 self._devices.setdefault(source.device, {}).setdefault(source.dtype, []).append(place)
 
     def find(self, sources: Sequence[Tensor], suspects: list[int]) -> int | None:
@@ -50,19 +51,29 @@ class Search:
 def look_finite(tensors: list[Tensor]) -> Tensor:
     """A flag for each tensor of one device and dtype: true only if it is finite, false also if its sum overflows."""
     first = tensors[0]
-    if first.element_size() == 1:  # float8 has no reductions.
-        totals = [tensor.float().sum() for tensor in tensors]
+    if _is_narrow(first):
+        totals = [_widened(tensor).sum() for tensor in tensors]
     elif first.is_cpu:
         totals = list(map(torch.sum, tensors))
     else:
         # The largest magnitude cannot overflow, but only CUDA's is known to carry a NaN through.
         totals = list(foreach_norm(tensors, torch.inf if first.is_cuda else 2))
-    return torch.stack(totals).isfinite()
+    # Without `out`, autocast refuses the half dtype that it does not cast to.
+    return torch.stack(totals, out=totals[0].new_empty(len(totals))).isfinite()
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    """float8 and complex32 have no reductions."""
+    return tensor.element_size() == 1 or tensor.dtype == torch.complex32
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32) if _is_narrow(tensor) else tensor
 
 
 def _is_sound(average: Tensor, source: Tensor) -> Tensor:
     flags = []
     for old, live in memory.pieces([average, source], 2**20):
-        live, old = (t if t.element_size() > 1 else t.float() for t in (live.to(old.device), old))
+        live, old = _widened(live.to(old.device)), _widened(old)
         flags.append((live.isfinite() | (live == old)).all())
     return torch.stack(flags).all().to(source.device)

@@ -68,6 +68,7 @@ def is_flat(pair: Pair) -> bool:
     return (
         memory.dense_alike(tensors)
         and not pair.source.is_neg()
+        and pair.source.data_ptr() != 0  # Autograd gives some gradients as zeros that have no memory.
         and not any(tensor.data_ptr() % tensor.element_size() for tensor in tensors)
     )
 
@@ -79,10 +80,10 @@ def has_flat_mirror(pair: Pair) -> bool:
 
 
 def addresses(sources: Sequence[Tensor]) -> list[int] | None:
-    """Where tensors of one dtype start, or None if one is misaligned or lazily negated, which strides do not show."""
+    """Where tensors of one dtype start, or None if one is misaligned, negated or without memory: strides hide that."""
     found = list(map(Tensor.data_ptr, sources))
     size = sources[0].element_size()
-    return found if gcd(size, *found) == size and not any(map(Tensor.is_neg, sources)) else None
+    return found if gcd(size, *found) == size and all(found) and not any(map(Tensor.is_neg, sources)) else None
 
 
 def pick(items: list[_T], places: Sequence[int]) -> list[_T]:

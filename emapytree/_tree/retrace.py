@@ -1,7 +1,7 @@
 """Quick ways to the leaves of a tree that has the containers of an earlier one, and to the values of those leaves."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from operator import attrgetter, is_
 from typing import Any
 
@@ -61,7 +61,10 @@ def _in_module(walk: Walk, paths: Sequence[str]) -> Retrace | None:
     leaf_tables, leaf_keys = zip(*map(homes.__getitem__, paths))
     is_leaf = {(id(table), key) for table, key in zip(leaf_tables, leaf_keys)}
     dicts, keys, values = zip(*(entry for entry in zip(*walk.entries) if (id(entry[0]), entry[1]) not in is_leaf))
-    root, watched, sizes, sequences = walk.tree, walk.dicts, list(map(len, walk.dicts)), walk.sequences
+    # A buffer may be rebound by registering it again, as one that is no longer saved.
+    with_buffers = (module for _, module in walk.modules if torch_private.module_tables(module)[1])
+    watched: list[Sized] = [*walk.dicts, *map(torch_private.non_persistent_names, with_buffers)]
+    root, sizes, sequences = walk.tree, list(map(len, watched)), walk.sequences
 
     def retrace(tree: Any) -> list[Any] | None:
         if tree is not root or list(map(len, watched)) != sizes or any(list(now) != was for now, was in sequences):
