@@ -1,9 +1,11 @@
 """Under torch.compile. The backends used here need no C++ compiler."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -128,7 +130,30 @@ def test_a_compiled_write_to_a_shared_leaf_does_not_reach_the_live_model(write):
     torch.testing.assert_close(compiled(lambda ids: ema(ids), fullgraph=False)[0](ids), expected)
     assert ema.pytree.angles.tolist() == list(range(8))
     weight = ema.ema_model.table.weight
-    compiled(write, fullgraph=False)[0](weight)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*write is dropped")
+        compiled(write, fullgraph=False)[0](weight)
+    same(ema.pytree, before)
+
+
+@pytest.mark.parametrize(
+    ("write", "is_dropped"),
+    [
+        (lambda t: t.data.mul_(2), True),
+        (lambda t: t.chunk(2)[1].T[0].zero_(), True),
+        (lambda t: t.detach().data.__setitem__(0, 1), True),
+        (lambda t: t[torch.tensor([0])].zero_(), False),
+        (lambda t: t.double().zero_(), False),
+        (lambda t: (t.T + 1).zero_(), False),
+    ],
+    ids=["data", "a chain of views", "an item", "a selection", "a cast", "a result"],
+)
+def test_a_compiled_write_through_a_frozen_parameter_is_dropped_aloud(write, is_dropped):
+    ema = started(frozen_base(), trainable_only=True)
+    before = copied(ema.pytree)
+    call, _ = compiled(lambda x: (write(ema.ema_model[0].weight), ema(x))[1])
+    with pytest.warns(UserWarning, match="write is dropped") if is_dropped else contextlib.nullcontext():
+        call(X)
     same(ema.pytree, before)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from . import graphs, memory, torch_private
+from .errors import warn
 
 _IN_PLACE_OPERATORS = {"__setitem__"} | {
     f"__i{operator}__"
@@ -214,7 +215,21 @@ def _traced(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
 
 def _apart(value: Any) -> Any:
     """The compiler drops the copy again unless it is written."""
-    return value.clone() if isinstance(value, Tensor) and not isinstance(value, Protected) else value
+    if isinstance(value, Tensor) and not isinstance(value, Protected):
+        value = value.clone()
+        torch_private.while_tracing()(_watch_copy)
+    return value
+
+
+def _watch_copy(context: Any) -> None:
+    torch_private.watch_clone(context, "value", _warn_of_dropped_write)
+
+
+def _warn_of_dropped_write() -> None:
+    warn(
+        "the compiled averaged model writes to a view of a frozen parameter, such as its .data. That write is dropped, "
+        "so the output may differ from an uncompiled call's. Call it outside torch.compile, or compile ema.export()."
+    )
 
 
 @torch_private.called_while_tracing

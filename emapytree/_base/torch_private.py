@@ -3,6 +3,7 @@
 Only `Average`'s overrides of `_apply`, `_save_to_state_dict` and `_load_from_state_dict` stand elsewhere.
 """
 
+import contextlib
 import ctypes
 import sys
 from collections.abc import Callable, Iterable
@@ -128,6 +129,37 @@ def graph_break(reason: str) -> None:
     """End the graph that torch.compile is tracing, and say why where torch can."""
     if _BREAKS_TAKE_A_REASON:
         torch._dynamo.graph_break(msg=reason)
+
+
+def while_tracing() -> Any:
+    """What has torch.compile call a function for real, with a context that shows the caller's variables."""
+    from torch._dynamo.comptime import comptime
+
+    return comptime
+
+
+def watch_clone(context: Any, local: str, if_written: Callable[[], None]) -> None:
+    """For `while_tracing`: if this variable is a clone of a view of an input, call back if the graph writes to it."""
+
+    def on_storage_of(owner: Any, node: Any) -> list[Tensor]:
+        own, *values = _pytree.tree_leaves([each.meta.get("example_value") for each in (owner, node)])
+        dense = [value for value in values if isinstance(value, Tensor) and has_storage(value)]
+        return [value for value in dense if isinstance(own, Tensor) and storage_id(value) == storage_id(own)]
+
+    def look(_: Any) -> None:
+        origin = clone
+        while origin.all_input_nodes:
+            origin = origin.all_input_nodes[0]
+        nodes = [clone] if on_storage_of(origin, clone.args[0]) else []
+        for node in nodes:
+            views = on_storage_of(clone, node)
+            if any(not view.is_inference() and version(view) for view in views):
+                return if_written()
+            nodes += [user for user in node.users if user not in nodes] if views else []
+
+    with contextlib.suppress(AttributeError):  # torch promises none of this, and a warning is not worth a failure.
+        clone = context.get_local(local).as_proxy().node
+        context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.add_graph_finalizer(look)
 
 
 def library() -> ctypes.CDLL:
