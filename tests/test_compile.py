@@ -157,6 +157,34 @@ def test_a_compiled_write_through_a_frozen_parameter_is_dropped_aloud(write, is_
     same(ema.pytree, before)
 
 
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_a_teacher_with_a_frozen_norm_layer_compiles_in_training_mode(norm):
+    model = nn.Sequential(norm(4, affine=True, track_running_stats=True).requires_grad_(False), nn.Linear(3, 3))
+    ema, other, x = started(model), started(model), torch.stack([X, X.square()])
+    for teacher in (ema, other):
+        teacher.ema_model.train()
+    torch.testing.assert_close(compiled(lambda x: ema(x))[0](x), other(x))
+    torch.testing.assert_close(ema.weights(), other.weights())
+
+
+@pytest.mark.filterwarnings("ignore:.*shared with the live tree")
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda model: model[0](torch.tensor([0])),
+        lambda model: nn.functional.embedding(torch.tensor([0]), weight=model[0].weight, max_norm=0.1),
+        lambda model: nn.functional.hardtanh(model[0].weight, 0.0, 0.1, True),
+    ],
+    ids=["max_norm by position", "the weight by name", "inplace by position"],
+)
+def test_a_compiled_function_that_writes_a_frozen_parameter_spares_the_live_one(write):
+    model = nn.Sequential(nn.Embedding(4, 3, max_norm=0.1).requires_grad_(False), nn.Linear(3, 3))
+    ema, before = started(model, trainable_only=True), copied(model)
+    output = compiled(lambda: write(ema.ema_model), fullgraph=False)[0]()
+    same(model, before)
+    torch.testing.assert_close(output, write(copy.deepcopy(model)))
+
+
 def test_a_parent_with_its_teacher_compiles_and_its_copy_reads_its_own():
     class Pair(nn.Module):
         def __init__(self):

@@ -5,6 +5,7 @@ torch's own lazy clone cannot serve, since anything that takes a pointer, such a
 
 import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -174,7 +175,7 @@ def _written(func: Any, args: Any, kwargs: Any) -> Any:
             return statistics if kwargs.get("training") or kwargs.get("use_input_stats") else ()
         return args[3:5] if len(args) > 5 and args[5] is True else ()
     if kwargs.get("max_norm") is not None or "moving_avg" in name or torch_private.declares_writes(func):
-        return args
+        return (*args, *kwargs.values())
     return (kwargs.get("out"),)
 
 
@@ -200,7 +201,8 @@ def _protect_views(result: Any, arguments: Any) -> None:
 
 def _traced(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """A graph may read protected parameters. It cannot protect a view of one, so it takes a copy instead."""
-    if _protected(_written(func, args, kwargs)):
+    # torch's Python functions pass their options on by name, but a graph has them as the caller gave them.
+    if _protected(_written(func, args, {**dict(zip(_parameter_names(func), args)), **kwargs})):
         reason = "The averaged model writes to a tensor that it shares with the live one. Use ema.export()."
     elif not all(map(torch_private.is_parameter, _protected((*args, *kwargs.values())))):
         reason = "torch cannot compile a buffer that is shared with the live model. Call ema(x), which copies it."
@@ -211,6 +213,13 @@ def _traced(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
                 return result
             return type(result)(map(_apart, result)) if type(result) in (list, tuple) else _apart(result)
     return graphs.outside(reason, Protected.__torch_function__, func, types, args, kwargs)
+
+
+@torch_private.called_while_tracing
+def _parameter_names(func: Any) -> tuple[str, ...]:
+    if not inspect.isfunction(func):
+        return ()
+    return tuple(inspect.signature(func).parameters)
 
 
 def _apart(value: Any) -> Any:
