@@ -70,7 +70,11 @@ def _update_cells(workload, peak):
         names, times = [name for name in names if name == "timm"], {}
     else:
         times = {"hand-written": timed(lambda: peers.BY_HAND["hand-written loop"](model, store)[0])}
-    times |= {name: timed(lambda name=name: peers.updates(model, store, [name])[name]) for name in names}
+    for name in names:
+        try:
+            times[name] = timed(lambda name=name: peers.updates(model, store, [name])[name])
+        except Exception as error:  # Another release of a peer must not cost the rest of the run.
+            print(f"{name} failed on {workload.name}, and is left out: {error!r}", file=sys.stderr)
     named = [duration(times[name]) if name in times else "-" for name in ("hand-written", "timm")]
     best = min(times, key=times.get, default=None)
     fastest = (f"{duration(times[best])} ({best})", f"{times[best] / ours:.2f}") if best else ("-", "-")

@@ -281,6 +281,7 @@ class Engine:
             if plan.adapters:
                 plan.refuse_if_merged()
             if type(self.view) is NoView:
+                graphs.refuse_first_view()
                 self.view = View(self, self.store, plan.walk)
         if not self.clock.initted:
             self.view.note_first_values(self.store)

@@ -232,6 +232,14 @@ def test_a_captured_step_with_a_teacher_is_averaged_after_each_replay():
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_teacher_is_not_first_called_during_capture():
+    ema, x = started(nn.Linear(8, 8).to("cuda", torch.bfloat16)), torch.ones(8).to("cuda", torch.bfloat16)
+    with refused(ema, RuntimeError, "once before the capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        ema(x)
+    assert torch.equal(ema(x), ema.pytree(x))
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_teacher_that_would_race_with_overlap_is_refused_during_capture():
     ema, x = started(nn.Linear(8, 8).cuda(), overlap=True), torch.ones(8, device="cuda")
     view = ema.ema_model

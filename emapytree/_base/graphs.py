@@ -28,6 +28,15 @@ def capture_error(action: str) -> RuntimeError:
     )
 
 
+def refuse_first_view() -> None:
+    """A capture only records the casts that fill a view. An update would take the unset memory for edits."""
+    if is_capturing():
+        raise RuntimeError(
+            "Cannot build the averaged model while a CUDA graph is being captured: its weights would have no values "
+            "until a replay. Call ema(x) once before the capture."
+        )
+
+
 def outside(reason: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """From code that torch.compile is tracing, call a function for real. A full graph fails, and gives the reason."""
     torch_private.graph_break(reason)

@@ -45,7 +45,15 @@ def test_absent_peers_are_named_and_failed_tests_are_the_exit_status(shrunk, mon
     assert gpu.main(["update"]) == 1
     printed = capsys.readouterr().out
     assert "left out: timm, ema-pytorch, diffusers, torch-ema" in printed
-    assert rows(printed)[0][6].endswith("(hand-written)")
+    assert rows(printed)[0][6].endswith(("(hand-written)", "(AveragedModel)"))  # torch has both.
+
+
+def test_a_peer_that_fails_is_named_and_left_out(shrunk, monkeypatch, capsys):
+    monkeypatch.setattr(peers, "PEERS", {"timm": lambda model: None})
+    assert gpu.main(["update", "--no-tests"]) == 0
+    printed = capsys.readouterr()
+    assert "timm failed" in printed.err
+    assert [row[5] for row in rows(printed.out)] == ["-"] * 3
 
 
 def test_the_command_and_its_tests_import_no_optional_package():
