@@ -19,6 +19,7 @@ from transformers import Trainer, TrainerCallback  # noqa: E402
 __all__ = ["EMACallback"]
 
 FILE = "ema.safetensors"
+_AVERAGED = "model_is_averaged"  # An empty file, in a checkpoint whose model is the average.
 
 
 class EMACallback(integration.Callback, TrainerCallback):
@@ -28,7 +29,7 @@ class EMACallback(integration.Callback, TrainerCallback):
     is `self.ema`, once training has started.
     """
 
-    _trainer: Any = None
+    _first_steps = (0, 0)  # The Trainer's and the average's, when this run began.
 
     @property
     def file(self) -> str:
@@ -39,10 +40,10 @@ class EMACallback(integration.Callback, TrainerCallback):
         self._connect()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        resumed = self._connect()
+        trainer, resumed = self._connect()
         if self.save_average:
-            _check_that_weights_are_saved(self._trainer)
-            if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+            _check_that_weights_are_saved(trainer)
+            if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints") and not args.save_only_model:
                 warn(
                     "with this hub_strategy, the model that is pushed during training has the raw weights. Call "
                     "trainer.push_to_hub() at the end to replace it with the average, or use 'every_save'."
@@ -53,6 +54,12 @@ class EMACallback(integration.Callback, TrainerCallback):
         self._was_evaluated = False
         if resumed:
             self._restore(self.ema, Path(resumed))
+            if (Path(resumed) / _AVERAGED).exists():
+                warn(
+                    f"{resumed} was written with save_only_model and save_average, so training goes on from the "
+                    f"average. For a run that can be resumed, turn save_only_model off."
+                )
+        self._first_steps = state.global_step, int(self.ema.step)
         self.forget_steps()
         self.watch([kwargs["optimizer"]])
 
@@ -60,14 +67,19 @@ class EMACallback(integration.Callback, TrainerCallback):
         self.update_if_stepped()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.unwatch()
+        if self.ema is not None and state.global_step > self._first_steps[0] and self.ema.step == self._first_steps[1]:
+            warn(
+                "the optimizer never stepped in this run, so nothing was averaged. If it updates the weights without "
+                "step(), as LOMO does, call callback.ema.update() from a callback's on_step_end."
+            )
         if self.ema is not None and args.load_best_model_at_end and state.best_model_checkpoint:
             self._restore(self.ema, Path(state.best_model_checkpoint))
             # The best score may be from before a resume, or from the warm-up.
-            self._was_evaluated = self.ema.is_averaging and self._is_evaluated()
+            self._was_evaluated = self.ema.is_averaging and self._is_evaluated(self._connect()[0])
+        self.unwatch()
 
-    def _connect(self) -> str | None:
-        """Hook into the Trainer that is calling, and return the checkpoint that it resumes from.
+    def _connect(self) -> tuple[Any, str | None]:
+        """Hook into the Trainer that is calling, and return it with the checkpoint that it resumes from.
 
         A callback is handed neither of them, and has no event before an evaluation or within a save.
         """
@@ -82,19 +94,40 @@ class EMACallback(integration.Callback, TrainerCallback):
             frame = frame.f_back
         if trainer is None:
             raise RuntimeError("EMACallback must be called by a transformers.Trainer. Elsewhere, use ema.attach.")
-        self._trainer = trainer
         if sum(other.file.casefold() == self.file.casefold() for other in _callbacks(trainer)) > 1:
             raise ValueError(f"Two callbacks would write {self.file}. Give each its own name=.")
-        self._is_evaluated()  # Refuses two that both save their average.
+        self._is_evaluated(trainer)  # Refuses two that both save their average.
         if not vars(trainer).get("_emapytree_connected"):
             vars(trainer)["_emapytree_connected"] = True
             for method, wrapper in _WRAPPERS.items():
                 original = getattr(trainer, method)
                 setattr(trainer, method, functools.wraps(original)(functools.partial(wrapper, trainer, original)))
-        return resumed[0] if resumed else None  # The innermost call has the folder. Outer ones may have True.
+        return trainer, resumed[0] if resumed else None  # The innermost call has the folder. Outer ones may have True.
 
-    def _is_evaluated(self) -> bool:
-        return self.leads(_callbacks(self._trainer) or [self]) and not self.validate_original_weights
+    def _is_evaluated(self, trainer: Any) -> bool:
+        return self.leads(_callbacks(trainer) or [self]) and not self.validate_original_weights
+
+    def _has_other_model(self, trainer: Any, action: str) -> bool:
+        """Whether the average is of another model than this Trainer's, which is then said."""
+        if self.ema is None or not set(self.ema.pytree.modules()).isdisjoint(trainer.model.modules()):
+            return False
+        warn(
+            f"the callback's average is of another model than trainer.model, which is {action} as it stands. Give "
+            f"each Trainer a callback of its own, and call callback.ema.copy_to() before replacing the model."
+        )
+        return True
+
+    def _shipping(self, trainer: Any) -> contextlib.AbstractContextManager[None]:
+        """Inside, the model holds the weights that `save_average` asks for."""
+        if self.save_average is None:
+            self.warn_if_saved_raw()
+        elif not self.save_average:
+            return self.paused()
+        elif self.ema is None:
+            warn("there is no average yet, so the raw weights are saved.")
+        elif not self._has_other_model(trainer, "saved"):
+            return self.evaluating()
+        return contextlib.nullcontext()
 
     def _restore(self, ema: EMAPytree, folder: Path) -> None:
         if not (folder / self.file).exists():
@@ -106,7 +139,7 @@ class EMACallback(integration.Callback, TrainerCallback):
 
 def _callbacks(trainer: Any) -> list[EMACallback]:
     """Those that serve this Trainer, up to date: SIGTERM's checkpoint is written before they hear of the step."""
-    ours = [c for c in trainer.callback_handler.callbacks if isinstance(c, EMACallback) and c._trainer is trainer]
+    ours = [c for c in trainer.callback_handler.callbacks if isinstance(c, EMACallback)]
     for callback in ours:
         callback.update_if_stepped()
     return ours
@@ -132,8 +165,10 @@ def _raw(trainer: Any) -> Iterator[None]:
 
 
 def _evaluate(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    evaluated = next((callback for callback in _callbacks(trainer) if callback._is_evaluated()), None)
-    with evaluated.evaluating() if evaluated else contextlib.nullcontext():
+    evaluated = next((callback for callback in _callbacks(trainer) if callback._is_evaluated(trainer)), None)
+    if evaluated is None or evaluated._has_other_model(trainer, "evaluated"):
+        return method(*args, **kwargs)
+    with evaluated.evaluating():
         return method(*args, **kwargs)
 
 
@@ -145,32 +180,33 @@ def _save_checkpoint(trainer: Any, method: Callable[..., Any], /, *args: Any, **
 def _save_model(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     given = {**inspect.signature(method).bind(*args, **kwargs).arguments, **kwargs}
     folder, callbacks = args[0] if args else given.get("output_dir"), _callbacks(trainer)
-    if given.get("_internal_call") and folder and Path(folder).name.startswith("checkpoint-"):
-        with _raw(trainer):
-            result = method(*args, **kwargs)
-        # Not in on_save, which comes after older checkpoints are deleted: a kill in between would lose the average.
-        for callback in callbacks:
-            if callback.ema is not None:
-                callback.ema.save(Path(folder) / callback.file, write=trainer.args.should_save)
-        return result
     leader = next((callback for callback in callbacks if callback.leads(callbacks)), None)
-    with contextlib.ExitStack() as stack:
-        if leader is None:
-            pass
-        elif leader.save_average is None:
-            leader.warn_if_saved_raw()
-        elif not leader.save_average:
-            stack.enter_context(leader.paused())
-        elif leader.ema is None:
-            warn("there is no average yet, so the raw weights are saved.")
-        else:
-            stack.enter_context(leader.evaluating())
+    if leader is None:
         return method(*args, **kwargs)
+    if not (given.get("_internal_call") and folder and Path(folder).name.startswith("checkpoint-")):
+        with leader._shipping(trainer):
+            return method(*args, **kwargs)
+    # A checkpoint without the optimizer's state serves to ship the model, not to resume.
+    with _raw(trainer), leader._shipping(trainer) if trainer.args.save_only_model else contextlib.nullcontext():
+        result = method(*args, **kwargs)
+        is_averaged = leader.ema is not None and integration.is_swapped(leader.ema)
+    # Not in on_save, which comes after older checkpoints are deleted: a kill in between would lose the average.
+    for callback in callbacks:
+        if callback.ema is not None:
+            callback.ema.save(Path(folder) / callback.file, write=trainer.args.should_save)
+    if trainer.args.should_save:
+        (Path(folder) / _AVERAGED).unlink(missing_ok=True)  # An earlier run may have written this folder.
+        if is_averaged:
+            (Path(folder) / _AVERAGED).touch()
+    return result
 
 
 def _push_from_checkpoint(trainer: Any, method: Callable[..., Any], /, folder: str, *args: Any, **kwargs: Any) -> Any:
     """The Trainer copies the model to push out of a checkpoint, where it is raw."""
-    if trainer.args.hub_strategy != "every_save" or not any(c.save_average for c in _callbacks(trainer)):
+    callbacks = _callbacks(trainer)
+    for callback in callbacks if trainer.args.hub_strategy != "end" else ():
+        callback.warn_if_saved_raw()
+    if trainer.args.hub_strategy != "every_save" or not any(callback.save_average for callback in callbacks):
         return method(folder, *args, **kwargs)
     averaged = str(Path(folder) / "averaged")
     try:

@@ -14,6 +14,7 @@ from ._base import arguments
 from ._base.errors import require, warn
 from ._ema import EMAPytree
 from ._read import swap
+from ._read.sample import Sample
 from ._store import checkpoint
 from ._store.store import Slot
 from ._tree import leaves, sharding
@@ -26,6 +27,7 @@ __all__ = [
     "StepHook",
     "check_weights",
     "gathered",
+    "is_swapped",
     "live_leaves",
     "load_live",
     "path_of_key",
@@ -58,6 +60,7 @@ class Callback:
     _swap: contextlib.ExitStack | None = None
     _saved_raw: nn.Module | None = None
     _watched: Sequence[weakref.ref[Any]] = ()
+    _left: Sample | None = None  # Of the weights that training, or a checkpoint, left in the model.
 
     def __init__(
         self,
@@ -95,7 +98,7 @@ class Callback:
         self._stepped = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_hooks": [], "_watched": (), "_swap": None, "_saved_raw": None}
+        return {**vars(self), "_hooks": [], "_watched": (), "_swap": None, "_saved_raw": None, "_left": None}
 
     # Counting steps.
 
@@ -105,11 +108,19 @@ class Callback:
         chain = [layer for optimizer in optimizers for layer in layers(optimizer)]
         if self._hooks and list(map(id, chain)) == [id(watched()) for watched in self._watched]:
             return
-        self.unwatch()
+        self._remove_hooks()
         self._hooks = [StepHook(optimizer, lambda: setattr(self, "_stepped", True)) for optimizer in optimizers]
         self._watched = list(map(weakref.ref, chain))
 
     def unwatch(self) -> None:
+        """Call when training has ended, or a checkpoint is restored. `evaluating` warns if the weights change later."""
+        self._remove_hooks()
+        if self.ema is not None and not self._schedule_free():
+            with contextlib.suppress(TypeError, ValueError, RuntimeError):  # A broken model may be why training ended.
+                self._left = Sample(self.ema._engine.store, live_leaves(self.ema, raw=True))
+
+    def _remove_hooks(self) -> None:
+        self._left = None
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -146,16 +157,30 @@ class Callback:
         if self.ema is None or not self.ema.is_averaging or self._swap is not None:
             yield
             return
+        self._warn_if_replaced(self.ema)
         with contextlib.ExitStack() as stack:
-            alive = [optimizer for watched in self._watched if (optimizer := watched()) is not None]
-            for optimizer in (layer for layer in alive if acting_layers(layer)[0] is layer):
-                for method in ("eval", "train"):
-                    if callable(getattr(optimizer, method, None)):
-                        stack.enter_context(self._on_raw_weights(optimizer, method))
+            for optimizer, method in self._schedule_free():
+                stack.enter_context(self._on_raw_weights(optimizer, method))
             stack.callback(self._swap_out)
             self._swap_in(saved_raw)
             self._was_evaluated = True
             yield
+
+    def _warn_if_replaced(self, ema: EMAPytree) -> None:
+        with ema._engine.reading() as store:
+            if self._left is None or not self._left.was_replaced(store, live_leaves(ema, raw=True)):
+                return
+        self._left = None
+        warn(
+            "the model's weights were changed or loaded after training, but it is the average from training that is "
+            "evaluated and shipped. To use the weights as they are now, call callback.ema.restart()."
+        )
+
+    def _schedule_free(self) -> list[tuple[Any, str]]:
+        """The methods of the watched optimizers that rewrite the weights outside a step."""
+        alive = [optimizer for watched in self._watched if (optimizer := watched()) is not None]
+        acting = [layer for layer in alive if acting_layers(layer)[0] is layer]
+        return [(layer, way) for layer in acting for way in ("eval", "train") if callable(getattr(layer, way, None))]
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -219,10 +244,23 @@ def gathered(tensors: Mapping[str, Tensor], *, keep: bool = True) -> dict[str, T
     return checkpoint.gathered(tensors, keep)
 
 
-def live_leaves(ema: EMAPytree) -> dict[str, Any]:
-    """The arrays of the live tree by path, in the tree's order. Tensors are the tree's own, or its shards."""
+def is_swapped(ema: EMAPytree) -> bool:
+    """Whether a `swapped()` of this average is open. Every rank has the same answer."""
+    return any(opened.owner is ema._engine for opened in swap.OPEN)
+
+
+def live_leaves(ema: EMAPytree, *, raw: bool = False) -> dict[str, Any]:
+    """The arrays of the live tree by path, in the tree's order. Tensors are the tree's own, or its shards.
+
+    With `raw`, one that an open `swapped()` has overwritten is given as the training values that are held aside.
+    """
     found = ema._engine.walk(ema.pytree).leaves.items()
-    return {p: x if isinstance(x, Tensor) else leaves.as_tensor(p, x) for p, x in found if leaves.is_array(x)}
+    live = {p: x if isinstance(x, Tensor) else leaves.as_tensor(p, x) for p, x in found if leaves.is_array(x)}
+    for opened in swap.OPEN if raw else ():  # The outermost has the training values, and then no other matches.
+        held = dict(live)
+        opened.show_training_values(held)
+        live = {path: x if x is live[path] else sharding.like(live[path], x) for path, x in held.items()}
+    return live
 
 
 def load_live(tree: Any, weights: Mapping[str, Tensor]) -> None:

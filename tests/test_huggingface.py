@@ -1,3 +1,4 @@
+import pickle
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -322,3 +323,54 @@ def test_the_view_of_a_model_that_accelerate_patched_runs_the_average():
     run(ema, 2)
     plain.load_state_dict(ema.weights())
     assert torch.equal(ema(x), plain(x))
+
+
+def test_checkpoints_of_the_model_alone_are_shipped_ones(tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 2, "save_only_model": True}
+    ours = trainer(tmp_path, None, [callback(save_average=True), reference := Recorder()], **options)
+    ours.train()
+    close(saved(tmp_path / "checkpoint-6"), reference.values)
+    bare = trainer(tmp_path / "bare", **options)
+    bare.train()
+    same(ours.model, bare.model)
+    with pytest.raises(UserWarning, match="training goes on from the average"):
+        ours.train(str(tmp_path / "checkpoint-4"))
+    with pytest.warns(UserWarning, match="saved with its raw weights"):
+        trainer(tmp_path, None, [callback()], **options).train()
+    trainer(tmp_path, None, [callback(save_average=False)], **options).train(str(tmp_path / "checkpoint-4"))
+
+
+def test_pushing_raw_what_was_scored_on_its_average_warns(tmp_path):
+    with mock.patch("transformers.trainer.hf_api"), mock.patch.object(Trainer, "create_model_card"):
+        ours = trainer(tmp_path, None, [callback()], push_to_hub=True, eval_strategy="steps", eval_steps=2)
+        with pytest.raises(UserWarning, match="saved with its raw weights"):
+            ours.train()
+
+
+def test_a_callback_serves_every_trainer_of_its_model_and_says_when_the_model_is_another(tmp_path):
+    first = trainer(tmp_path, None, [ema := callback(save_average=True)])
+    second = trainer(tmp_path, first.model, [ema])
+    first.train()
+    trainer(tmp_path, first.model, [ema])
+    assert first.evaluate()["eval_loss"] == second.evaluate()["eval_loss"]
+    first.save_model()
+    same(saved(tmp_path), ema.ema.weights())
+    same(pickle.loads(pickle.dumps(ema)).ema, ema.ema)
+    first.model = first.model_wrapped = gpt()
+    for action in (first.evaluate, first.save_model):
+        with pytest.warns(UserWarning, match="of another model than trainer.model"):
+            action()
+
+
+def test_weights_that_were_loaded_after_training_are_not_passed_over_in_silence(tmp_path):
+    ours = trainer(tmp_path, None, [callback(save_average=True)])
+    ours.train()
+    ours.model.load_state_dict(gpt().state_dict())
+    with pytest.warns(UserWarning, match="changed or loaded after training"):
+        ours.save_model()
+
+
+def test_a_run_whose_optimizer_never_steps_is_reported(tmp_path):
+    ours = trainer(tmp_path, None, [callback()], max_steps=1)
+    with mock.patch("accelerate.optimizer.AcceleratedOptimizer.step"), pytest.warns(UserWarning, match="never stepped"):
+        ours.train()

@@ -446,3 +446,91 @@ def test_two_ddp_processes_hold_the_same_average(tmp_path):
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     same(first, second)
     assert first["step"] == 5
+
+
+def score(pl, model, *callbacks, **options):
+    """The weights that a test sees."""
+    pl.Trainer(callbacks=list(callbacks), **QUIET).test(model, data(1), verbose=False, **options)
+    return model.seen[-1]
+
+
+@pytest.mark.parametrize(("trained", "tested"), [(0, 100), (100, 0)])
+def test_a_checkpoint_is_scored_as_in_its_own_run_whatever_the_warm_up_here(lightning, trained, tested, tmp_path):
+    ours, _ = trainer(lightning, ema=EMACallback(schedule=0.5, update_after_step=trained, save_average=True))
+    ours.fit(first := module(lightning), data(), data(1))
+    ours.save_checkpoint(tmp_path / "a.ckpt")
+    model, callback = module(lightning), EMACallback(schedule=0.5, update_after_step=tested)
+    with pytest.warns(UserWarning, match="update_after_step is"):
+        same(score(lightning, model, callback, ckpt_path=tmp_path / "a.ckpt"), first.seen[-1])
+    trainer(lightning, ema=callback)[0].fit(model, data(1))
+    assert callback.ema.update_after_step == tested
+    with pytest.warns(UserWarning, match=r"under 'emapytree:other', only \['emapytree'\]"):
+        score(lightning, model, EMACallback(name="other"), ckpt_path=tmp_path / "a.ckpt")
+
+
+def test_a_callback_that_the_module_configures_keeps_its_average_between_runs(lightning, tmp_path):
+    model = module(lightning)
+    model.configure_callbacks = lambda: EMACallback(schedule=0.5, save_average=True)
+    ours = lightning.Trainer(callbacks=[reference := recorder(lightning)], enable_checkpointing=False, **QUIET)
+    for epochs in (1, 2):
+        ours.fit_loop.max_epochs = epochs
+        ours.fit(model, data(3))
+        ours.test(model, data(1), verbose=False)
+        close(model.seen[-1], reference.values)
+    ours.save_checkpoint(tmp_path / "a.ckpt", weights_only=True)
+    close(torch.load(tmp_path / "a.ckpt")["state_dict"], reference.values)
+
+
+@pytest.mark.parametrize("save_average", [None, False, True])
+def test_a_checkpoint_from_inside_the_users_own_swap_resumes_with_the_raw_weights(lightning, save_average, tmp_path):
+    ours, callback = trainer(lightning, ema=EMACallback(schedule=0.5, save_average=save_average))
+    ours.fit(model := module(lightning), data())
+    with callback.ema.swapped():
+        ours.save_checkpoint(tmp_path / "a.ckpt")
+    same(torch.load(tmp_path / "a.ckpt")["state_dict"], callback.ema.weights())
+    trainer(lightning)[0].fit(resumed := module(lightning), data(), ckpt_path=tmp_path / "a.ckpt")
+    same(resumed, model)
+
+
+def test_a_model_that_changed_after_its_last_step_is_shipped(lightning, tmp_path):
+    pruning = lightning.callbacks.ModelPruning("l1_unstructured", amount=0.5, parameter_names=["weight"])
+    callback = EMACallback(schedule=0.5, save_average=True, on_change="adapt")
+    ours, _ = trainer(lightning, pruning, ema=callback, max_epochs=2)
+    ours.fit(model := module(lightning), data(2))
+    ours.save_checkpoint(tmp_path / "a.ckpt")
+    checkpoint = torch.load(tmp_path / "a.ckpt")
+    same(checkpoint["state_dict"], callback.ema.weights())
+    same(checkpoint["callbacks"]["emapytree"]["raw"], model)
+
+
+def test_weights_that_were_loaded_after_the_fit_are_not_passed_over_in_silence(lightning):
+    ours, callback = trainer(lightning)
+    ours.fit(model := module(lightning), data())
+    score(lightning, model.double().float(), callback)
+    callback.ema.copy_to()
+    score(lightning, model, callback)
+    model.load_state_dict(module(lightning).state_dict())
+    with pytest.warns(UserWarning, match=r"changed or loaded after training.*restart\(\)"):
+        score(lightning, model, callback)
+    callback.ema.restart()
+    same(score(lightning, model, callback), module(lightning))
+
+
+def test_an_average_that_gives_way_holds_back_no_other(lightning):
+    net, whole, head = (EMACallback(schedule=0.5, submodule=part) for part in ("net", "", "head"))
+    trainer(lightning, net, whole, ema=head)[0].fit(model := module(lightning), data(), data(1))
+    same(model.seen[-1], {f"{c.submodule}.{k}": v for c in (net, head) for k, v in c.ema.weights().items()})
+
+
+def test_the_average_is_read_from_a_checkpoint_that_leaves_things_out(lightning, tmp_path):
+    ours, callback = trainer(lightning, ema=EMACallback(schedule=0.5, save_average=True))
+    ours.fit(module(lightning), data())
+    ours.save_checkpoint(tmp_path / "a.ckpt", weights_only=True)
+    same(averaged_weights(tmp_path / "a.ckpt"), callback.ema.weights())
+    ours.save_checkpoint(tmp_path / "a.ckpt")
+    checkpoint = torch.load(tmp_path / "a.ckpt")
+    dropped = checkpoint["state_dict"].pop("net.weight")
+    same(averaged_weights(checkpoint), {k: v for k, v in callback.ema.weights().items() if k != "net.weight"})
+    checkpoint["state_dict"]["renamed"] = dropped
+    with pytest.raises(ValueError, match=r"'net\.weight' of the checkpoint is not in its state_dict"):
+        averaged_weights(checkpoint)

@@ -1,22 +1,20 @@
-"""An average for Lightning's `Trainer`, from `lightning.pytorch` or `pytorch_lightning`."""
+"""The callback, and its hold on the Trainer's `save_checkpoint`."""
 
 import contextlib
 import functools
 import importlib
 import importlib.util
 import os
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import EMAPytree, integration
-from .integration import path_of_key, warn
-from .schedules import Schedule
-
-__all__ = ["EMACallback", "averaged_weights"]
+from .. import EMAPytree, integration
+from ..integration import path_of_key, warn
+from ..schedules import Schedule
+from ._checkpoint import MARK, key_of_state, saved_states
 
 # Each package's Trainer accepts only subclasses of its own Callback.
 _BASES: Any = [
@@ -26,8 +24,6 @@ _BASES: Any = [
 ]
 if not _BASES:
     integration.require("lightning", "lightning")
-
-_STATE_KEY = re.compile(r"emapytree(?:\[(?P<submodule>.*)\])?(?::(?P<name>[\w.-]+))?")
 
 
 class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
@@ -45,6 +41,8 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
     _raw: dict[str, Tensor] | None = None  # The training weights, while a checkpoint with the average is written.
     _had_states = False  # Whether this run has loaded more than a weights-only checkpoint.
+    _others: Sequence[str] = ()  # The keys of the averages in the checkpoint that this run has loaded.
+    _warm_up: int | None = None  # The average's `update_after_step`, while a checkpoint's verdict overrules it.
 
     def __init__(
         self,
@@ -82,12 +80,13 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
     @property
     def state_key(self) -> str:
-        return "emapytree" + (f"[{self.submodule}]" if self.submodule else "") + (f":{self.name}" if self.name else "")
+        return key_of_state(self.submodule, self.name)
 
     # Starting.
 
     def setup(self, trainer: Any, module: nn.Module, stage: str) -> None:
         self._restored = self._prepared = self._had_states = False
+        self._others = ()
         if sum(other.state_key == self.state_key for other in _callbacks(trainer)) > 1:
             raise ValueError(f"Two callbacks would save their state as {self.state_key!r}. Give each its own name=.")
         self._leads(trainer)  # Refuses two that both save their average.
@@ -99,12 +98,24 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         if getattr(trainer.save_checkpoint, "func", None) is not _save_checkpoint:
             # No callback is called for a weights-only checkpoint.
             trainer.save_checkpoint = functools.partial(_save_checkpoint, trainer, trainer.save_checkpoint)
+        self._take_over(vars(trainer).setdefault("_emapytree_callbacks", {}), stage)
+
+    def _take_over(self, served: dict[str, "EMACallback"], stage: str) -> None:
+        """A module's `configure_callbacks` makes a new callback for each run, which replaces the one that trained."""
+        earlier, served[self.state_key] = served.get(self.state_key, self), self
+        if self.ema is None and not self._loaded and (stage != "fit" or repr(earlier.options) == repr(self.options)):
+            for attribute in ("ema", "_warm_up", "_left", "_was_evaluated", "_has_warned"):
+                setattr(self, attribute, getattr(earlier, attribute))
 
     def _leads(self, trainer: Any) -> bool:
         def overlaps(other: EMACallback) -> bool:
             return all(a == b for a, b in zip(*(filter(None, c.submodule.split(".")) for c in (self, other))))
 
-        return self.leads([other for other in _callbacks(trainer) if overlaps(other)] or [self])
+        # A rival that itself gives way to a third callback does not count.
+        callbacks = _callbacks(trainer)
+        rivals = [other for other in callbacks if other is not self and overlaps(other)]
+        ahead = [rival for rival in rivals if rival.leads([c for c in callbacks if c is self or c is rival])]
+        return not any(rival._leads(trainer) for rival in ahead)
 
     def _tree(self, trainer: Any, module: nn.Module, submodule: str) -> nn.Module:
         # FSDPStrategy's outermost wrapper has the shards of every layer that is not wrapped itself.
@@ -121,19 +132,33 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         resumed = trainer.ckpt_path and not _is_tuners(trainer.ckpt_path)
         if resumed and not self._restored:
             # With save_average, a weights-only checkpoint is the average, which is all that an evaluation needs.
-            if trainer.state.fn == "fit" or self._had_states or not self.save_average:
+            if self._others:
+                warn(
+                    f"the checkpoint has no average in it under {self.state_key!r}, only {list(self._others)}, so "
+                    f"this one starts from the raw weights. To use one of those, give its name= and submodule=."
+                )
+            elif trainer.state.fn == "fit" or self._had_states or not self.save_average:
                 warn("the checkpoint has no average in it, so the average starts from the loaded weights.")
             self.ema = self._loaded = None
         if self.ema is None or self.ema.pytree is not tree:
-            self.ema = None  # Or two stores would be alive at once.
+            self.ema = self._warm_up = None  # Or two stores would be alive at once.
             if trainer.state.fn == "fit" or resumed or self._loaded:
                 self.ema = EMAPytree(tree, **self.options)
+        if self.ema is not None and self._warm_up is not None and (self._loaded or trainer.state.fn == "fit"):
+            self.ema.update_after_step, self._warm_up = self._warm_up, None
         if self.ema is not None and self._loaded:
-            if "ema" in self._loaded:
-                self.ema.load_state_dict(self._loaded["ema"])
-            else:
-                self.ema.load_weights(self._loaded["weights"], step=self._loaded["step"])
+            self._restore(self.ema, self._loaded, trains=trainer.state.fn == "fit")
         self._loaded, self._prepared = None, True
+
+    def _restore(self, ema: EMAPytree, state: Mapping[str, Any], trains: bool) -> None:
+        if "ema" in state:
+            ema.load_state_dict(state["ema"])
+        else:
+            ema.load_weights(state["weights"], step=state["step"])
+        # An evaluation scores what the checkpoint's own run did, whatever warm-up this callback was given.
+        if not trains and (averaging := state.get("averaging", True)) != ema.is_averaging:
+            self._warm_up, ema.update_after_step = ema.update_after_step, 0 if averaging else int(ema.step) + 1
+        self.unwatch()
 
     def on_fit_start(self, trainer: Any, module: nn.Module) -> None:
         """Warn now of settings that would lose the average, while the run is still cheap to restart."""
@@ -209,22 +234,25 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         if self._raw is not None:
             state["raw"] = self._raw
 
-    def _start_saving_average(self, trainer: Any, stack: contextlib.ExitStack, weights_only: bool) -> None:
-        if self.ema is None or not self.ema.is_averaging:
+    def _start_saving(self, trainer: Any, stack: contextlib.ExitStack, weights_only: bool) -> None:
+        """Put the average in if it is to be shipped, and keep the training weights if the model now lacks them."""
+        if self.ema is None:
             return
-        if not weights_only:
-            live = integration.live_leaves(self.ema)
+        if self.save_average and self.ema.is_averaging:
+            stack.enter_context(self.evaluating())
+            if weights_only:
+                stack.enter_context(_marked(trainer.strategy, int(self.ema.step)))
+        if not weights_only and integration.is_swapped(self.ema):  # By the line above, or by the user.
+            live = integration.live_leaves(self.ema, raw=True)
             untied = {key: path for path, key in sorted(integration.state_keys(self.ema).items(), reverse=True)}
             raw = integration.gathered({path: live[path] for path in untied.values()}, keep=_may_write(trainer))
             self._raw = {path: value.detach().clone() for path, value in raw.items()}
             stack.callback(setattr, self, "_raw", None)
-        else:
-            stack.enter_context(_marked(trainer.strategy, int(self.ema.step)))
-        stack.enter_context(self.evaluating())
 
     def on_load_checkpoint(self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]) -> None:
         """Where the model has just been given an average, give it the training weights."""
-        self._had_states, states = True, _states(checkpoint)
+        self._had_states, states = True, saved_states(checkpoint)
+        self._others = [key_of_state(submodule, name) for submodule, name, _ in states]
         for submodule, _, state in states:  # Also those of callbacks that this run lacks, or has renamed.
             if "raw" in state:
                 integration.load_live(self._tree(trainer, module, submodule), state["raw"])
@@ -245,12 +273,6 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
 def _callbacks(trainer: Any) -> list[EMACallback]:
     return [callback for callback in trainer.callbacks if isinstance(callback, EMACallback)]
-
-
-def _states(checkpoint: Mapping[str, Any]) -> list[tuple[str, str, dict[str, Any]]]:
-    """The submodule, the name and the state of each average in a checkpoint."""
-    found = ((_STATE_KEY.fullmatch(str(key)), state) for key, state in checkpoint.get("callbacks", {}).items())
-    return [(key["submodule"] or "", key["name"] or "", state) for key, state in found if key and "ema" in state]
 
 
 def _is_a(value: Any, kind: str) -> bool:
@@ -277,7 +299,7 @@ def _is_tuners(path: Any) -> bool:
 def _marked(strategy: Any, step: int) -> Iterator[None]:
     """A weights-only checkpoint has no callback's state, so this is how `extract` knows it to hold the average."""
     own, save = vars(strategy).get("save_checkpoint"), strategy.save_checkpoint
-    strategy.save_checkpoint = lambda checkpoint, *a, **k: save({**checkpoint, "emapytree_step": step}, *a, **k)
+    strategy.save_checkpoint = lambda checkpoint, *a, **k: save({**checkpoint, MARK: step}, *a, **k)
     try:
         yield
     finally:
@@ -299,61 +321,6 @@ def _save_checkpoint(
                 callback._prepare(trainer, trainer.lightning_module)
             callback.on_train_batch_end()
         for callback in callbacks if not _is_tuners(filepath) else ():
-            if callback.save_average:
-                callback._start_saving_average(trainer, stack, bool(weights_only))
-            else:
-                callback.warn_if_saved_raw("" if weights_only else "averaged_weights() reads the average from it.")
+            callback.warn_if_saved_raw("" if weights_only else "averaged_weights() reads the average from it.")
+            callback._start_saving(trainer, stack, bool(weights_only))
         save(filepath, weights_only, *args, **kwargs)
-
-
-def averaged_weights(
-    checkpoint: str | os.PathLike[str] | Mapping[str, Any], *, name: str | None = None, weights_only: bool = True
-) -> dict[str, Tensor]:
-    """A Lightning checkpoint's `state_dict` with the average in place of the raw weights.
-
-    Where several callbacks each tracked a submodule, all their averages are put in. Of several on the same weights
-    it is the one that was evaluated, or the one with this `name`: "" for the one that has none.
-    """
-    if not isinstance(checkpoint, Mapping):
-        if os.path.isdir(checkpoint):
-            raise ValueError(
-                f"{os.fspath(checkpoint)} is a sharded checkpoint. Make one file of it with `python -m "
-                f"lightning.pytorch.utilities.consolidate_checkpoint`, or use the callback's ema.weights(gather=True)."
-            )
-        checkpoint = dict(torch.load(checkpoint, map_location="cpu", weights_only=weights_only))
-    states = _states(checkpoint)
-    if not states:
-        raise ValueError(
-            "The checkpoint has no average in it. It must be written with emapytree's EMACallback in the "
-            "Trainer, and without save_weights_only."
-        )
-    chosen = [(sub, state) for sub, own, state in states if (state.get("leads", True) if name is None else own == name)]
-    if not chosen:
-        raise ValueError(f"The checkpoint has no average named {name!r}, only {[own for _, own, _ in states]}.")
-    weights = dict(checkpoint["state_dict"])
-    own_keys = {path_of_key(key): key for key in weights}
-
-    def put_in(submodule: str, values: Mapping[str, Tensor], taken: set[str]) -> None:
-        for path, value in values.items():
-            key = own_keys.get(path_of_key(f"{submodule}.{path}" if submodule else path))
-            if key is None or key in taken:
-                cause = "is not in its state_dict" if key is None else "has two averages"
-                raise ValueError(
-                    f"{path!r} of the checkpoint {cause}. Restore it in a Trainer, and use the callback's "
-                    f"ema.weights()."
-                )
-            weights[key] = value.to(weights[key].dtype, copy=True)
-            taken.add(key)
-
-    for submodule, _, state in states:
-        if "raw" in state:  # Another average may be in the state_dict.
-            raw = {state["keys"][path]: value for path, value in state["raw"].items()}
-            put_in(submodule, {path: raw[key] for path, key in state["keys"].items()}, set())
-    replaced: set[str] = set()
-    for submodule, state in chosen:
-        integration.stored_weights(state["ema"])  # Refuses a newer format.
-        if state["averaging"]:
-            put_in(submodule, {path: state["ema"][key] for path, key in state["keys"].items()}, replaced)
-        else:
-            warn("the checkpoint was written before the warm-up ended, so these are the raw weights.")
-    return weights

@@ -1,0 +1,86 @@
+"""Where the averages are in a Lightning checkpoint, and reading them without a Trainer."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import integration
+from ..integration import path_of_key, warn
+
+MARK = "emapytree_step"  # In a weights-only checkpoint that holds the average.
+_STATE_KEY = re.compile(r"emapytree(?:\[(?P<submodule>.*)\])?(?::(?P<name>[\w.-]+))?")
+
+
+def key_of_state(submodule: str, name: str | None) -> str:
+    return "emapytree" + (f"[{submodule}]" if submodule else "") + (f":{name}" if name else "")
+
+
+def saved_states(checkpoint: Mapping[str, Any]) -> list[tuple[str, str, dict[str, Any]]]:
+    """The submodule, the name and the state of each average in a checkpoint."""
+    found = ((_STATE_KEY.fullmatch(str(key)), state) for key, state in checkpoint.get("callbacks", {}).items())
+    return [(key["submodule"] or "", key["name"] or "", state) for key, state in found if key and "ema" in state]
+
+
+def averaged_weights(
+    checkpoint: str | os.PathLike[str] | Mapping[str, Any], *, name: str | None = None, weights_only: bool = True
+) -> dict[str, Tensor]:
+    """A Lightning checkpoint's `state_dict` with the average in place of the raw weights.
+
+    Where several callbacks each tracked a submodule, all their averages are put in. Of several on the same weights
+    it is the one that was evaluated, or the one with this `name`: "" for the one that has none.
+    """
+    if not isinstance(checkpoint, Mapping):
+        if os.path.isdir(checkpoint):
+            raise ValueError(
+                f"{os.fspath(checkpoint)} is a sharded checkpoint. Make one file of it with `python -m "
+                f"lightning.pytorch.utilities.consolidate_checkpoint`, or use the callback's ema.weights(gather=True)."
+            )
+        checkpoint = dict(torch.load(checkpoint, map_location="cpu", weights_only=weights_only))
+    states = saved_states(checkpoint)
+    if not states and name is None and MARK in checkpoint:
+        return dict(checkpoint["state_dict"])
+    if not states:
+        raise ValueError(
+            "The checkpoint has no average in it. It must be written with emapytree's EMACallback in the "
+            "Trainer, and either with save_average=True or without save_weights_only."
+        )
+    chosen = [(sub, state) for sub, own, state in states if (state.get("leads", True) if name is None else own == name)]
+    if not chosen:
+        raise ValueError(f"The checkpoint has no average named {name!r}, only {[own for _, own, _ in states]}.")
+    weights = dict(checkpoint["state_dict"])
+    own_keys = {path_of_key(key): key for key in weights}
+
+    def put_in(submodule: str, values: Mapping[str, Tensor], taken: set[str]) -> None:
+        keys = {path: own_keys.get(path_of_key(f"{submodule}.{path}" if submodule else path)) for path in values}
+        found, prefix = set(filter(None, keys.values())), path_of_key(submodule) + "." if submodule else ""
+        others = [weights[key] for path, key in own_keys.items() if key not in found and path.startswith(prefix)]
+        shapes = {getattr(other, "shape", None) for other in others}
+        for path, value in values.items():
+            key = keys[path]
+            if key is None and found and value.shape not in shapes:
+                continue  # The module left it out, as is done with frozen layers. Nothing could be it by another name.
+            if key is None or key in taken:
+                cause = "is not in its state_dict" if key is None else "has two averages"
+                raise ValueError(
+                    f"{path!r} of the checkpoint {cause}. Restore it in a Trainer, and use the callback's "
+                    f"ema.weights()."
+                )
+            weights[key] = value.to(weights[key].dtype, copy=True)
+            taken.add(key)
+
+    for submodule, _, state in states:
+        if "raw" in state:  # Another average may be in the state_dict.
+            raw = {state["keys"][path]: value for path, value in state["raw"].items()}
+            put_in(submodule, {path: raw[key] for path, key in state["keys"].items()}, set())
+    replaced: set[str] = set()
+    for submodule, state in chosen:
+        integration.stored_weights(state["ema"])  # Refuses a newer format.
+        if state["averaging"]:
+            put_in(submodule, {path: state["ema"][key] for path, key in state["keys"].items()}, replaced)
+        else:
+            warn("the checkpoint was written before the warm-up ended, so these are the raw weights.")
+    return weights
