@@ -142,11 +142,13 @@ def test_a_compiled_write_to_a_shared_leaf_does_not_reach_the_live_model(write):
         (lambda t: t.data.mul_(2), True),
         (lambda t: t.chunk(2)[1].T[0].zero_(), True),
         (lambda t: t.detach().data.__setitem__(0, 1), True),
+        (lambda t: torch.t(input=t).zero_(), True),
+        (lambda t: torch.einsum("ij->ji", t).zero_(), True),
         (lambda t: t[torch.tensor([0])].zero_(), False),
         (lambda t: t.double().zero_(), False),
         (lambda t: (t.T + 1).zero_(), False),
     ],
-    ids=["data", "a chain of views", "an item", "a selection", "a cast", "a result"],
+    ids=["data", "a chain of views", "an item", "by name", "einsum", "a selection", "a cast", "a result"],
 )
 def test_a_compiled_write_through_a_frozen_parameter_is_dropped_aloud(write, is_dropped):
     ema = started(frozen_base(), trainable_only=True)

@@ -209,7 +209,8 @@ def _traced(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     else:
         with torch_private.without_subclasses():
             result = func(*args, **kwargs)
-            if not (args and isinstance(args[0], Protected) and _may_return_view(_name(func))):
+            tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+            if not (tensors and isinstance(tensors[0], Protected) and _may_return_view(_name(func))):
                 return result
             return type(result)(map(_apart, result)) if type(result) in (list, tuple) else _apart(result)
     return graphs.outside(reason, Protected.__torch_function__, func, types, args, kwargs)
@@ -245,4 +246,5 @@ def _warn_of_dropped_write() -> None:
 def _may_return_view(name: str) -> bool:
     if name.startswith("__"):
         return name in ("__get__", "__getitem__", "__pos__")
-    return name.startswith(("atleast_", "broadcast_", "type_as", "meshgrid")) or torch_private.may_alias(name)
+    undeclared = "atleast_", "broadcast_", "type_as", "meshgrid", "einsum"
+    return name.startswith(undeclared) or "dropout" in name or torch_private.may_alias(name)
