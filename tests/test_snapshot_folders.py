@@ -200,3 +200,19 @@ def test_the_history_survives_a_load_in_place(tmp_path, then):
     dcp.load(other.state_dict(), checkpoint_id=tmp_path / "checkpoint")
     with pytest.raises(ValueError, match="same sigma_rels"):
         other.update()
+
+
+def test_a_snapshot_that_is_both_renamed_and_cut_short_is_named(tmp_path):
+    follow(walk(30, 16), tmp_path, snapshot_every=10)
+    last = max(tmp_path.glob("step-*")).rename(tmp_path / "final.safetensors")
+    os.truncate(last, last.stat().st_size - 9)
+    with pytest.warns(UserWarning, match=r"final\.safetensors is truncated"):
+        assert posthoc.synthesize(tmp_path, 0.1).step == 20
+
+
+def test_a_header_whose_step_is_damaged_is_named(tmp_path):
+    follow(walk(30, 16), tmp_path, snapshot_every=10)
+    last = max(tmp_path.glob("step-*"))
+    last.write_bytes(last.read_bytes().replace(b'"step":"30"', b'"step":"38"'))
+    with pytest.raises(ValueError, match=f"{last.name}.*header is damaged"):
+        posthoc.synthesize(tmp_path, 0.1)

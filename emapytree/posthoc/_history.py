@@ -4,7 +4,6 @@ A snapshot names the one before it, and its stretch: the snapshots that one trac
 stretches a history holds together when files are deleted, with headers whose size does not grow.
 """
 
-import contextlib
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,7 +43,8 @@ def read(path: Path) -> Snapshot:
     if version == 1 and earlier is not None:  # Each counts as a stretch of its own.
         name, previous = path.stem, earlier[-1] if earlier else None
         stretches = {other: _snapshots.step_of(other) for other in earlier[-_STRETCHES_LISTED:]} | {name: step}
-    if None in (name, step, gammas, stretches):
+    is_misnamed = version != 1 and not str(name).startswith(_snapshots.prefix(step or 0))
+    if None in (name, step, gammas, stretches) or is_misnamed:
         raise ValueError(f"{path} is not a snapshot, or its header is damaged. Restore it, or move it away.")
     return Snapshot(name, path, step, gammas, previous, stretches, version)
 
@@ -57,6 +57,7 @@ class Folder:
         self.snapshots: dict[str, Snapshot] = {}
         self.unreadable: dict[str, Exception] = {}
         self.renamed_format_1: list[Path] = []  # Whose headers do not say what they were called.
+        self.renamed_unreadable: list[Exception] = []
         for path in sorted(folder.glob("[!.]*")):
             if path.suffix == _snapshots.SUFFIX and _snapshots.NAME.fullmatch(path.stem):
                 try:
@@ -65,11 +66,14 @@ class Folder:
                 except (OSError, ValueError) as error:
                     self.unreadable[path.stem] = error
             elif path.is_file():
-                with contextlib.suppress(OSError, ValueError):  # Any other file may be here too.
+                try:
                     if (snapshot := read(path)).format_version == 1:
                         self.renamed_format_1.append(path)
                     else:
                         self.snapshots.setdefault(snapshot.name, snapshot)
+                except (OSError, ValueError) as error:
+                    if _snapshots.starts_as_one(path):  # Any other file may be here too.
+                        self.renamed_unreadable.append(error)
 
     def named(self, name: str) -> Snapshot:
         """By its own name, or by that of its file."""
@@ -117,6 +121,8 @@ def find(folder: Path, name: str) -> Snapshot:
 def history(path: Path, last: str | None) -> list[Snapshot]:
     """The snapshots that led to `last`, oldest first. Without `last`, the folder must hold one history."""
     folder = Folder(path)
+    for error in folder.renamed_unreadable:
+        warn(f"a renamed snapshot is left out: {error}")
     for renamed in folder.renamed_format_1:
         (step,) = _snapshots.metadata(renamed, "step")
         if not any(snapshot.step == step for snapshot in folder.snapshots.values()):

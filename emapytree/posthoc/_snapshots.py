@@ -84,6 +84,18 @@ def _is_intact(path: Path, keys: Iterable[str]) -> bool:
         return False
 
 
+def starts_as_one(path: Path) -> bool:
+    """Whether a file that cannot be read has a snapshot's header."""
+    try:
+        with path.open("rb") as opened:
+            start = opened.read(9)
+            size = int.from_bytes(start[:8], "little") if start[8:] == b"{" else 0
+            header = opened.read(min(size, _REOPEN_BYTES))
+    except OSError:
+        return False
+    return header.startswith(b'"__metadata__"') and b'"gammas":' in header
+
+
 def metadata(path: Path, *keys: str) -> list[Any]:
     """These values of the header. None for one that its format does not have."""
     with files.opened(path) as opened:
