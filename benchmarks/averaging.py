@@ -49,6 +49,7 @@ def _sources(folder, count, size, dtype, suffix):
         state[f"{index}.bias"] = torch.randn(1024).to(dtype)
     paths = [f"{folder}/{index}.{suffix}" for index in range(count)]
     for path in paths:
+        state = {key: value * 1.01 for key, value in state.items()}
         (torch.save if suffix == "pt" else save_file)(state, path)
     os.sync()
     return paths

@@ -8,15 +8,26 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from . import checkpoints
 from ._base import files, folders
 from ._base.errors import names
 from .checkpoints import _extract
 
+_NUMBER = r"\d+(?:\.\d+)?(?:e[-+]?\d+)?"
+_SCORES = "loss|acc|accuracy|top[15]|f1|auc|map|iou|dice|wer|cer|bleu|ppl|fid|psnr|score|reward|lr"
+
+
+class _Parser(argparse.ArgumentParser):
+    """Whose errors are one line, like all others."""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See {self.prog} --help.\n")
+
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m emapytree", description="Averaged weights from checkpoint files.")
+    parser = _Parser("python -m emapytree", description="Averaged weights from checkpoint files.")
     commands = parser.add_subparsers(dest="command", required=True)
     text = "write the averaged weights that a checkpoint holds, under the model's own names"
     extract = commands.add_parser("extract", help=text, description=text)
@@ -38,10 +49,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _step(path: Path) -> tuple[int, ...]:
-    """The numbers after "epoch" and "step" in a name, or else all its whole numbers: not a loss such as 0.31."""
+    """The numbers after "epoch" and "step" in a name, or else its whole numbers: not a score such as 0.31 or acc91."""
     name = path.stem if path.suffix in folders.SUFFIXES else path.name
-    epochs, steps = (re.findall(rf"(?i)(?:{word})[a-z]*[-_= ]?(\d+)", name) for word in ("epoch", "step|iter"))
-    return tuple(map(int, epochs + steps if steps else re.findall(r"\d+", re.sub(r"\d+\.\d+", "", name))))
+    name = re.sub(r"\d+\.\d+(?:e[-+]\d+)?", " ; ", name.lower())
+    # With a separator between them, as in "best_acc_900", the number may as well be the step.
+    name = re.sub(rf"(?<![a-z])(?:val|m)?(?:{_SCORES})(?:=-?)?{_NUMBER}", " ; ", name)
+    epochs, steps = (re.findall(rf"(?:{word})[a-z]*[-_= ]?(\d+)", name) for word in ("epoch", "step|iter"))
+    if steps:
+        return tuple(map(int, epochs + steps))
+    return tuple(map(int, re.findall(r"\d+", name[name.index("epoch") :] if epochs else name)))
 
 
 def _in_step_order(paths: list[Path]) -> list[Path]:
@@ -122,6 +138,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except (OSError, TypeError, ValueError) as error:
             print("error:", *str(error).split(), file=sys.stderr)
             return 1
+        except KeyboardInterrupt:
+            print("error: Interrupted.", file=sys.stderr)
+            return 130
     return 0
 
 

@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from test_huggingface import gpt
+from test_reader import sharded
 from torch import nn
 from transformers import GPT2LMHeadModel
 
@@ -109,7 +110,57 @@ def test_what_is_equal_everywhere_is_carried_exactly(tmp_path, weights, form):
 
 def test_infinities_and_sources_with_no_weight():
     sources = [{"w": torch.tensor(x)} for x in ([-math.inf, 1.0, 3e38], [2.0, 2.0, -3e38], [math.nan] * 3)]
-    same(average(sources, [1, 1, 0]), {"w": torch.tensor([-math.inf, 1.5, 0.0])})
+    with pytest.warns(UserWarning, match=r"'w' has NaN or infinity, from 'sources\[0\]'"):
+        same(average(sources, [1, 1, 0]), {"w": torch.tensor([-math.inf, 1.5, 0.0])})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("place", range(3))
+def test_the_source_that_diverged_is_named(place, dtype):
+    sources = [{"w": torch.tensor([math.nan if index == place else 1, index], dtype=dtype)} for index in range(3)]
+    with pytest.warns(UserWarning, match=rf"from 'sources\[{place}\]'"):
+        assert average(sources)["w"][1] == 1
+
+
+def test_a_mean_that_overflows_its_dtype_warns():
+    with pytest.warns(UserWarning, match="'w' overflows"):
+        average([{"w": torch.tensor([x]).half()} for x in (100, 60000)], [-1, 2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("frozen", [0, 1000, 50000, 70001])
+@pytest.mark.parametrize("repeated", [False, True])
+def test_large_tensors_of_which_some_values_are_frozen(tmp_path, dtype, frozen, repeated):
+    sources = [{"before": torch.ones(3), "w": torch.randn(70001).to(dtype)} for _ in range(7)]
+    for source in sources:
+        source["w"][:frozen] = sources[0]["w"][:frozen]
+    sources[-2] = sources[-1] if repeated else sources[-2]
+    found = average(written(tmp_path, sources, "plain", "safetensors"))
+    close(found, exact(sources), 4 * torch.finfo(dtype).eps)
+    assert torch.equal(found["w"][:frozen], sources[0]["w"][:frozen])
+    same(found, average(sources))
+
+
+def test_a_source_without_its_model_is_not_replaced_by_its_average():
+    first, second = states(2)
+    with pytest.raises(ValueError, match=r"under 'model', but sources\[1\] under 'ema'"):
+        average([{"model": first, "ema": second}, {"ema": second}])
+    close(average([{"ema": first}, second]), exact([first, second]))
+
+
+def test_weights_that_are_not_tensors_are_not_dropped_in_silence():
+    state = {"scale": torch.ones(2), "array": torch.ones(2).numpy(), "encoder": {"w": torch.ones(2)}}
+    with pytest.warns(UserWarning, match="'array', 'encoder' lie among"):
+        average([{"model": state}] * 2)
+
+
+def test_a_tied_weight_may_have_one_name_or_all():
+    a, b = torch.rand(2), torch.rand(2)
+    whole, short = {"in": a, "out": a}, {"in": b}
+    close(average([whole, short]), {"in": (a + b) / 2})
+    close(average([short, whole]), {"in": (a + b) / 2, "out": (a + b) / 2})
+    with pytest.raises(ValueError, match="unexpected 'out'"):
+        average([{"in": a, "out": a.clone()}, short])
 
 
 def test_integers_that_differ_are_the_last_and_warn_unless_they_count():
@@ -217,6 +268,20 @@ def test_out_never_replaces_a_source_or_a_folder_of_other_things(tmp_path):
     for out, match in ((paths[0], "replace the source"), (tmp_path, "replace the source"), ("thesis", "not replaced")):
         with pytest.raises((ValueError, FileExistsError), match=match):
             average(paths, out=tmp_path / out, overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["model-a-of-2.safetensors", "model.safetensors"])
+@pytest.mark.parametrize("source", ["", "model.safetensors.index.json"])
+def test_out_neither_replaces_nor_hides_the_shards_of_a_source(tmp_path, source, name):
+    folder = sharded(tmp_path / "model")
+    with pytest.raises(ValueError, match="replace the source"):
+        average([folder / source], out=folder / name, overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["mean.npz", "mean.gguf", "mean.safetensor", "mean.PT"])
+def test_out_that_is_named_as_a_file_does_not_become_a_folder(tmp_path, name):
+    with pytest.raises(ValueError, match=r"End it in \.safetensors"):
+        average(states(), out=tmp_path / name)
 
 
 def test_model_folders_that_are_cut_differently_make_one_that_loads(tmp_path):

@@ -19,7 +19,11 @@ def in_a_folder(tmp_path, monkeypatch):
 
 def series(folder, pattern):
     for step in (8, 9, 10, 11):
-        path = folder / "run" / pattern.format(step=step, loss=1 / step, epoch=step // 10, within=step % 10)
+        path = (
+            folder
+            / "run"
+            / pattern.format(step=step, score=99 - step, loss=1 / step, epoch=step // 10, within=step % 10)
+        )
         path.parent.mkdir(parents=True, exist_ok=True)
         (save_file if path.suffix == ".safetensors" else torch.save)({"w": torch.full((2,), float(step))}, path)
 
@@ -40,6 +44,10 @@ def mean(*arguments):
         ("resnet50_{step}_{loss:.3f}.pth", "run"),
         ("checkpoint_{epoch}_{within}.pt", "run"),
         ("model-{step}.pth.tar", "run"),
+        ("errors{score}-epoch={step}.ckpt", "run"),
+        ("val_acc={score}_{step}.pt", "run"),
+        ("best_acc_{step}.pt", "run"),
+        ("{step}_steps_{score}.5.pt", "run"),
     ],
 )
 def test_last_goes_by_the_number_of_the_step(pattern, given, tmp_path, capsys):
@@ -89,6 +97,12 @@ def test_bad_input_is_one_line_and_a_status(arguments, cause, tmp_path, capsys):
     printed = capsys.readouterr()
     assert not printed.out and printed.err.startswith("error: ") and printed.err.count("\n") == 1
     assert cause in printed.err and not (tmp_path / "out.pt").exists()
+
+
+def test_a_bad_option_is_one_line_too(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["average", "run", "--last", "some", "-o", "out.pt"])
+    assert capsys.readouterr().err.count("\n") == 1
 
 
 def test_help():

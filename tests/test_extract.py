@@ -72,6 +72,7 @@ LAYOUTS = {
     "compiled": (lambda r, a: {"net": r, "EMAModel": prefixed("_orig_mod.module.", a), "iter": torch.tensor(70)}, 70),
     "with a backup": (lambda r, a: {"model": r, "ema": {"shadow": a, "backup": r}, "global_step": 70}, 70),
     "with decoys": (lambda r, a: {"non_ema": r, "schema": r, "ema_loss": [torch.tensor(1.0)], "emas": [a]}, None),
+    "holding the model": (lambda r, a: {"ema": prefixed("model.", r) | prefixed("shadow.", a)}, None),
     "nested": (lambda r, a: {"my_ema": {"n_averaged": torch.tensor(70), **prefixed("module.", a)}, "step": 5}, 70),
     "a submodule": (lambda r, a: {"state_dict": prefixed("net.", r) | prefixed("ema_net.", a), "global_step": 70}, 70),
 }
@@ -168,12 +169,47 @@ def test_a_pickled_module_needs_trust(tmp_path):
         (lambda r, a: EMAPytree(net()).state_dict(), "only a copy"),
         (lambda r, a: started(net(), update_after_step=5).state_dict(), "only a copy"),
         (lambda r, a: {"epoch": 3}, "no weights"),
+        (lambda r, a: {"conv.weight": r["0.weight"], "ema.weight": a["0.weight"]}, "no average"),
+        (lambda r, a: prefixed("attention.", r) | prefixed("swa.", a), "no average"),
+        (lambda r, a: prefixed("block.ema.", r) | prefixed("ema.", a), "no average"),
+        (lambda r, a: {"model": r, "grad_ema": a, "loss_ema": {"train": torch.tensor(1.0)}}, "no average"),
+        (lambda r, a: EMAModel(net().parameters()).state_dict(), "only a copy"),
+        (
+            lambda r, a: EMAModel(net().parameters(), update_after_step=9).state_dict() | {"optimization_step": 10},
+            "only a copy",
+        ),
+        (lambda r, a: ExponentialMovingAverage(net().parameters(), 0.9).state_dict(), "only a copy"),
     ],
 )
 def test_raw_weights_are_never_taken_for_the_average(build, match, pair):
     for model in (None, net()):
         with pytest.raises(ValueError, match=match):
             extract(build(*pair), model)
+
+
+def test_an_average_that_may_be_the_raw_weights_warns(pair):
+    with pytest.warns(UserWarning, match="equals the model beside it"):
+        extract({"model": pair[0], "ema": copied(pair[0])})
+    model = net()
+    theirs = ema_pytorch.EMA(model)
+    for _ in range(110):
+        shift(model)
+        theirs.update()
+    with pytest.warns(UserWarning, match="step 110.*only copies"):
+        extract(theirs.state_dict())
+    theirs.update()
+    same(extract(theirs.state_dict()), theirs.ema_model)
+
+
+def test_weights_that_are_not_tensors_are_not_dropped_in_silence():
+    with pytest.warns(UserWarning, match="'encoder' lie among"):
+        extract({"ema": {"scale": torch.ones(2), "encoder": {"w": torch.ones(2)}}})
+
+
+def test_extract_does_not_replace_the_average_in_its_source_folder(tmp_path, pair):
+    save_file(pair[0], tmp_path / "model.safetensors")
+    save_file(pair[1], out := tmp_path / "ema.safetensors")
+    assert main(["extract", str(tmp_path), "-o", str(out), "--overwrite"]) == 1
 
 
 def test_a_key_chooses_and_a_wrong_one_lists_the_choices(pair):
@@ -192,6 +228,7 @@ def test_another_model_is_refused(model, match, pair):
         extract({"ema": pair[1]}, model())
 
 
+@pytest.mark.filterwarnings("ignore:.*ema-pytorch only copies")
 def test_the_installed_libraries_under_a_key_of_a_home_made_checkpoint(tmp_path):
     model = net()
     theirs = ema_pytorch.EMA(model, update_after_step=0, update_every=1)
@@ -276,7 +313,7 @@ def test_our_own_file_has_every_name_of_a_tied_weight(tmp_path):
 def test_a_post_hoc_folder_and_state_point_to_synthesis(tmp_path):
     tracker = PostHocEMA(net(), tmp_path, snapshot_every=2)
     run(tracker, 4)
-    for source in (tmp_path, tracker.state_dict()):
+    for source in (tmp_path, tracker.state_dict(), tracker.snapshot()):
         with pytest.raises(ValueError, match=r"posthoc\.synthesize"):
             extract(source)
 
@@ -350,6 +387,7 @@ def test_our_trainer_checkpoint_with_named_averages_and_its_shipped_model(tmp_pa
     same(extract(tmp_path / "shipped", hf.gpt(), key="model"), callbacks["0.9"].ema.weights())
 
 
+@pytest.mark.filterwarnings("ignore:.*ema-pytorch only copies")
 def test_the_states_of_the_stand_ins():
     model = net()
     first, second = compat.EMA(model, update_after_step=0, update_every=1), compat.EMAModel(model.parameters())

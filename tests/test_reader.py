@@ -165,3 +165,26 @@ def test_a_file_that_is_replaced_while_it_is_read_is_noticed(tmp_path):
     torch.save({"epoch": 2, **STATE, "c": torch.ones(3)}, tmp_path / "last.pt")
     with pytest.raises(OSError, match="changed while"):
         reader.read(state["a"])
+
+
+def test_a_file_that_is_replaced_before_a_piece_is_mapped_is_noticed(tmp_path):
+    torch.save({"w": torch.ones(9999)}, tmp_path / "last.pt")
+    reader = Reader()
+    tensor = reader.load(tmp_path / "last.pt")["w"]
+    os.truncate(tmp_path / "last.pt", 0)
+    with pytest.raises(OSError, match="changed while"), reader.window(tensor, slice(0, 9999), np.dtype("float32")):
+        pass
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_file_of_torch_that_is_named_safetensors(tmp_path, legacy):
+    torch.save(STATE, tmp_path / "a.safetensors", _use_new_zipfile_serialization=not legacy)
+    same(average([tmp_path / "a.safetensors"]), STATE)
+
+
+def test_a_sound_file_of_another_kind_is_not_called_damaged(tmp_path):
+    np.savez(tmp_path / "a.npz", w=np.ones(2))
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps({"w": [1.0]}))
+    for name, match in (("a.npz", "not one of torch.save"), ("a.pkl", "plain pickle")):
+        with pytest.raises(ValueError, match=match):
+            average([tmp_path / name])

@@ -14,6 +14,11 @@ _USUAL = [f"{stem}{suffix}{index}" for suffix in (".safetensors", ".bin") for st
 _USUAL += ["pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"]
 
 
+def is_usual(path: Path) -> bool:
+    """Whether libraries look for a model's weights under this name."""
+    return path.name in _USUAL
+
+
 def usual_weights(folder: Path) -> Path | None:
     """The file, shard index or distributed checkpoint that has a name by which libraries look for it."""
     if (folder / DCP_METADATA).is_file():
@@ -25,7 +30,7 @@ def model_folder(path: Path) -> Path | None:
     """The folder with the config of these weights, given as that folder or as the usual file in it."""
     if path.is_dir():
         return None if (path / DCP_METADATA).exists() else path
-    return path.parent if usual_weights(path.parent) == path else None
+    return path.parent if is_usual(path) and usual_weights(path.parent) == path else None
 
 
 def weights(folder: Path) -> Path:

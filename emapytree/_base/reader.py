@@ -1,20 +1,25 @@
 """The one reader of saved tensors: torch.save, safetensors, shard indexes and distributed checkpoints."""
 
+import contextlib
 import functools
 import json
 import math
+import mmap
 import os
 import struct
 import sys
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import dcp, files, folders, memory, unpickling
+
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # As the first pickle of such a file spells it.
 
 
 class _Origin(NamedTuple):
@@ -30,6 +35,11 @@ def _version(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+def _check_unchanged(origin: _Origin, descriptor: int, is_whole: bool = True) -> None:
+    if not is_whole or _version(os.fstat(descriptor)) != origin.version:
+        raise OSError(f"{origin.path} changed while it was being read. Try again once it is complete.")
+
+
 class Reader:
     """Opens checkpoints without reading their weights, and remembers where those are.
 
@@ -39,6 +49,8 @@ class Reader:
 
     def __init__(self, trusted: bool = False) -> None:
         self._trusted = trusted
+        self.paths: list[Path] = []  # Every file that was loaded.
+        self._dtypes: dict[str, torch.dtype] = {}  # By their names in safetensors.
         self._origins: dict[int, _Origin] = {}
         self._deferred: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
 
@@ -71,9 +83,25 @@ class Reader:
         with origin.path.open("rb") as file:
             file.seek(origin.offset + (int(tensor.storage_offset()) + start) * tensor.element_size())
             size = file.readinto(flat.view(torch.uint8).numpy().data)
-            if size != flat.nbytes or _version(os.fstat(file.fileno())) != origin.version:
-                raise OSError(f"{origin.path} changed while it was being read. Try again once it is complete.")
+            _check_unchanged(origin, file.fileno(), size == flat.nbytes)
         return True
+
+    @contextlib.contextmanager
+    def window(self, tensor: Tensor, span: slice, dtype: np.dtype[Any]) -> Iterator[np.ndarray[Any, Any] | None]:
+        """These elements without a copy, in a mapping that lasts as long as the array. None if they are in no file."""
+        if (origin := self._origin(tensor)) is None or not tensor.is_contiguous():
+            yield None
+            return
+        start = origin.offset + (int(tensor.storage_offset()) + span.start) * dtype.itemsize
+        count, skipped = span.stop - span.start, start % mmap.ALLOCATIONGRANULARITY
+        with origin.path.open("rb", buffering=0) as file:
+            _check_unchanged(origin, file.fileno())
+            size = skipped + count * dtype.itemsize
+            mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start - skipped)
+            if sys.platform == "linux":  # For reading ahead, if the file is not in memory.
+                mapped.madvise(mmap.MADV_SEQUENTIAL)
+            yield np.frombuffer(mapped, dtype, count, skipped)
+            _check_unchanged(origin, file.fileno())
 
     def _origin(self, tensor: Tensor) -> _Origin | None:
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
@@ -82,14 +110,17 @@ class Reader:
         return self._origins.get(tensor.untyped_storage().data_ptr())
 
     def _file(self, path: Path) -> Any:
+        self.paths.append(path)
         with path.open("rb") as file:
             head, version = file.read(64), _version(os.fstat(file.fileno()))
         if head[8:9] == b"{":
             return self._safetensors(path, version)
         if head.startswith(b"PK"):
             return self._archive(path, version)
-        if head.startswith(b"\x80"):  # What torch wrote before 1.6, which cannot be mapped.
-            return unpickling.load(path, path, self._trusted, map_location="cpu")
+        if head.startswith(b"\x80") and _LEGACY_MAGIC in head:  # What torch wrote before 1.6, which cannot be mapped.
+            return self._whole(path)
+        if head.startswith(b"\x80"):
+            raise ValueError(f"{path} is a plain pickle, not a file of torch.save. Load it, and pass the dict.")
         if head.startswith(b"version https://git-lfs"):
             raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run git lfs pull.")
         if head.startswith(b"\x1f\x8b"):
@@ -103,7 +134,7 @@ class Reader:
             size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(size))
             mapped = torch.from_file(str(path), False, version[0], dtype=torch.uint8, device="cpu").numpy()
-            tensors, dtypes = {}, {}
+            tensors, dtypes = {}, self._dtypes
             for key in opened.keys():  # noqa: SIM118
                 code, shape, (start, end) = (header[key][field] for field in ("dtype", "shape", "data_offsets"))
                 if code not in dtypes:
@@ -116,10 +147,14 @@ class Reader:
                 self._origins[storage.data_ptr()] = _Origin(path, version, 8 + size + start, storage)
         return tensors
 
+    def _whole(self, path: Path) -> Any:
+        with path.open("rb") as file:
+            return unpickling.load(file, path, self._trusted, map_location="cpu")
+
     def _archive(self, path: Path, version: tuple[int, int]) -> Any:
         first = _first_tensor_offset(path)
-        if first is None:
-            return unpickling.load(path, path, self._trusted, map_location="cpu")
+        if first is None or path.suffix == ".safetensors":  # Given such a name, torch.load believes it.
+            return self._whole(path)
         storages: list[torch.UntypedStorage] = []
 
         def note(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
@@ -163,6 +198,11 @@ def _first_tensor_offset(path: Path) -> int | None:
             orders = {archive.read(record).decode() for record in records if record.filename.endswith("/byteorder")}
     except zipfile.BadZipFile as error:
         raise ValueError(f"{path} is truncated or damaged ({error}). Restore it.") from error
+    held = {record.filename.partition("/")[2] for record in records}
+    if "constants.pkl" in held:
+        raise ValueError(f"{path} is a TorchScript archive. Pass torch.jit.load(path).state_dict().")
+    if "data.pkl" not in held:
+        raise ValueError(f"{path} is a zip archive, but not one of torch.save. Load it, and pass a dict of tensors.")
     data = [record for record in records if record.filename.split("/")[1:-1] == ["data"] and record.file_size]
     if not data or (orders or {"little"}) != {sys.byteorder} or any(record.compress_type for record in data):
         return None

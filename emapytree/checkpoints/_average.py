@@ -13,7 +13,7 @@ from .. import schedules
 from .._base import arguments, files, folders
 from .._base.errors import difference, names, warn
 from .._base.reader import Reader
-from . import _entries, _output, _pieces
+from . import _entries, _names, _output, _pieces
 from ._entries import Source, State
 from ._mean import Mean
 
@@ -28,6 +28,7 @@ class _Model(NamedTuple):
     label: str
     entry: str
     state: State
+    left_out: list[str]
 
 
 @overload
@@ -78,6 +79,9 @@ def average(  # type: ignore[misc]
         _model(str(path or f"sources[{index}]"), source if path is None else reader.load(path), key)
         for index, (source, path) in enumerate(zip(listed, paths))
     ]
+    if target is not None:
+        _output.check_not_read(target, reader.paths)
+    _check_entries(models)
     _check_adapters([folders.model_folder(path) or path for path in paths if path])
     columns = _columns(models, reader)
     total = sum(column[0].nbytes for column in columns.values() if isinstance(column[0], Tensor))
@@ -90,6 +94,16 @@ def average(  # type: ignore[misc]
             like = next(filter(None, (folders.model_folder(path) for path in paths[::-1] if path)), None)
             _output.write(target, items, like, overwrite)
             result = target
+    if mean.not_finite:
+        culprits = [models[index].label for index in sorted(set(mean.not_finite.values()))]
+        warn(
+            f"the mean of {names(sorted(mean.not_finite))} has NaN or infinity, from {names(culprits)}. If the run "
+            f"diverged there, leave those sources out."
+        )
+    if mean.overflowed:
+        warn(f"the mean of {names(sorted(mean.overflowed))} overflows its dtype. Cast the sources to a wider one.")
+    if left_out := models[-1].left_out:
+        warn(f"{models[-1].label}: {_entries.left_out_warning(left_out)}")
     if mean.unequal:
         warn(
             f"{names(sorted(mean.unequal))} hold integers that differ between the sources, and are taken from the "
@@ -113,9 +127,10 @@ def _shares(weights: Weights, count: int) -> list[float]:
     if callable(weights):
         shares, left = [], 1.0
         for t in range(count, 1, -1):
-            rate = schedules._rate(weights, t, 1, t)
-            shares.append(left * rate)
-            left *= 1 - rate
+            given_decay = weights(t, 1, t) if isinstance(weights, schedules.Schedule) else weights(t)
+            decay = arguments.fraction(f"The schedule's decay at t={t}", given_decay)
+            shares.append(left * (1 - decay))
+            left *= decay
         return [left, *shares[::-1]]  # The first update copies.
     if isinstance(weights, str | Mapping) or not isinstance(weights, Iterable):
         raise TypeError(f"weights must be a list of numbers, a schedule or a decay, but is {weights!r}.")
@@ -135,7 +150,7 @@ def _model(label: str, loaded: Any, key: str | None) -> _Model:
         chosen = _entries.descend(state, key)
         if chosen is None or not _entries.weights_in(chosen[0]):
             raise ValueError(f"{label} has no weights under key={key!r}. Choose from {names(groups)}.")
-        return _Model(label, key, _entries.weights_in(chosen[0]))
+        return _Model(label, key, _entries.weights_in(chosen[0]), _entries.left_out(chosen[0]))
     if not groups:
         raise ValueError(f"{label} holds no weights. Leave it out.")
     usual = [entry for entry in groups if entry.rpartition(".")[2] in _entries.MODEL_KEYS]
@@ -143,7 +158,24 @@ def _model(label: str, loaded: Any, key: str | None) -> _Model:
     entries = [entry for entry in usual if "." not in entry] or usual or list(groups)
     if len(entries) > 1:
         raise ValueError(f"{label} has several sets of weights: {names(entries)}. Choose one with key= (--key).")
-    return _Model(label, entries[0], groups[entries[0]])
+    whole = (_entries.descend(state, entries[0]) or [{}])[0] if entries[0] else state
+    return _Model(label, entries[0], groups[entries[0]], _entries.left_out(whole))
+
+
+def _check_entries(models: list[_Model]) -> None:
+    """A source that has lost its model must not be stood in for by its average, or by another network."""
+    meanings = {
+        "" if model.entry.rpartition(".")[2] in _entries.MODEL_KEYS and not _entries.names_an_average(model.entry)
+        else model.entry: model
+        for model in models
+        if model.entry
+    }  # fmt: skip
+    if len(meanings) > 1:
+        first, second, *_ = meanings.values()
+        raise ValueError(
+            f"{first.label} has its weights under {first.entry!r}, but {second.label} under {second.entry!r}. Choose "
+            f"one entry with key= (--key), or pass the state dicts themselves."
+        )
 
 
 def _check_adapters(paths: list[Path]) -> None:
@@ -158,12 +190,24 @@ def _check_adapters(paths: list[Path]) -> None:
                 )
 
 
+def _complete_ties(states: list[dict[str, Any]]) -> None:
+    """`torch.save` keeps every name of a tied tensor, and safetensors only one."""
+    for ties in [_names.tied_names(state) for state in states]:
+        for state in states:
+            for tied in ties:
+                if len(held := [key for key in tied if key in state]) == 1:
+                    state.update(dict.fromkeys(tied, state[held[0]]))
+
+
 def _columns(models: list[_Model], reader: Reader) -> dict[str, list[Any]]:
     """For each key of the last source, its value in every source. Wrappers may differ, but nothing else."""
     last, remedy = models[-1], "Average checkpoints of one model."
     states = [_entries.unwrapped(model.state) for model in models]
     if any(len(state) < len(model.state) for state, model in zip(states, models)):  # Two keys have become one.
         states = [dict(model.state) for model in models]
+    own_names = list(states[-1])
+    if any(state.keys() != states[-1].keys() for state in states):
+        _complete_ties(states)
     for model, state in zip(models, states):
         if mismatch := difference(state, states[-1]):
             raise ValueError(f"{model.label} does not match {last.label}: it {mismatch}. {remedy}")
@@ -187,5 +231,5 @@ def _columns(models: list[_Model], reader: Reader) -> dict[str, list[Any]]:
                     )
     return {
         key: [states[-1][name]] if name.endswith("_extra_state") else [state[name] for state in states]
-        for key, name in zip(last.state, states[-1])
+        for key, name in zip(last.state, own_names)
     }

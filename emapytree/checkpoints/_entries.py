@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from .._base import files
+from .._base.errors import names
 from ..integration import path_of_key
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -18,6 +20,7 @@ MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module"
 _STEP_KEYS = ["ema_step", "ema_updates", "num_updates", "updates", "global_step", "step", "steps", "train_steps"]
 _STEP_KEYS += ["global_steps", "train_step", "iteration", "iter", "iter_num"]
 _NOT_AVERAGED = {"non", "no", "not", "without", "pre", "before", "raw", "online", "original", "backup", "collected"}
+_NOT_AVERAGED |= {"grad", "grads", "gradient", "gradients", "loss", "losses", "metric", "metrics", "stats", "fisher"}
 _NOT_WEIGHTS = {"opt", "optim", "optimizer", "optimizers", "scheduler", "schedulers", "scaler", "rng", "loops"}
 _NOT_WEIGHTS |= {"args", "cfg", "config", "hparams", "hyper"}  # Reading an entry of a Hydra config can raise.
 
@@ -38,6 +41,17 @@ def _words(key: str) -> set[str]:
 def names_an_average(key: str) -> bool:
     """True of "model_ema" and "EMAModel", but not of "schema" or "non_ema"."""
     return (not _words(key).isdisjoint({"ema", "emas", "swa"}) or key == "model_avg") and not names_raw_weights(key)
+
+
+def names_a_copy(key: str) -> bool:
+    """What a class that averages calls its own weights, if it holds the model too."""
+    return not _words(key).isdisjoint({"shadow", "avg", "average", "averaged", "module"})
+
+
+def names_the_model(key: str, average: str) -> bool:
+    """Whether `key` is a likely name for the model of which `average` is the average."""
+    words = _words(key)
+    return not words or key in MODEL_KEYS or names_raw_weights(key) or words <= _words(average) - {"ema", "swa"}
 
 
 def names_raw_weights(key: str) -> bool:
@@ -66,6 +80,17 @@ def children(state: State) -> Iterator[tuple[str, State]]:
 def weights_in(state: State) -> dict[str, Any]:
     """What a `state_dict` has, without the notes that were saved among it."""
     return {key: value for key, value in state.items() if isinstance(value, Tensor) or key.endswith("_extra_state")}
+
+
+def left_out(state: State) -> list[str]:
+    """The entries that look like weights, but that `weights_in` does not take."""
+    arrays = [key for key, x in state.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.size > 1]
+    nested = [key for key, child in children(state) if not names_an_average(key) and groups(child, "other")]
+    return [key for key in arrays + nested if not names_raw_weights(key)]
+
+
+def left_out_warning(keys: list[str]) -> str:
+    return f"{names(keys)} lie among the weights but are not tensors, and are left out. Pass a flat dict of tensors."
 
 
 def groups(state: State, entry: str = "") -> dict[str, State]:

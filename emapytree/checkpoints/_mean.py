@@ -1,8 +1,9 @@
 """The arithmetic of `average`."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor
 from .._base import torch_private
 from .._base.reader import Reader
 from . import _pieces
+
+_MAPPED = 2**16  # From this many elements on, to map a piece is faster than to read it.
 
 
 class Mean:
@@ -23,6 +26,9 @@ class Mean:
         self._reader, self._advance = reader, advance
         self._buffers, self._lock = _pieces.Buffers(), threading.Lock()
         self.unequal: set[str] = set()  # The tensors of integers that differ between sources.
+        self.not_finite: dict[str, int] = {}  # The tensors to which a source brought NaN or infinity, and its index.
+        self.overflowed: set[str] = set()  # Those whose mean is too large for their dtype.
+        self._is_plain_sum = len({share for share, _ in self._terms}) == 1 < len(self._terms)
 
     def item(self, name: str, column: list[Any]) -> Any:
         """The mean of one key's value in every source."""
@@ -37,9 +43,18 @@ class Mean:
         scratch = self._buffers.get("read", last.dtype, count)
         read = functools.partial(_pieces.read, span=span, reader=self._reader, scratch=scratch)
         if len(column) > 1 and (last.is_floating_point() or last.is_complex()):
-            part = self._running_mean(column, read, scratch)
+            part = None
+            if self._is_plain_sum and last.dtype in (torch.float32, torch.float64):
+                part = self._plain_mean(column, span, scratch)
+            elif self._terms[-1][0] > 0 and last.dtype in (torch.float16, torch.bfloat16):
+                part = self._wider_sum(column, read, scratch)
+            part = self._running_mean(column, read, scratch) if part is None else part
             if not np.isfinite(part.numpy()).all():
-                part = self._mean_with_infinities(column, read)
+                part = self._mean_with_infinities(name, column, read)
+            if self._terms[-1][0] < 0 and last.is_floating_point():  # Only then can it exceed every source.
+                sizes = np.abs(part.numpy())
+                if np.isfinite(sizes[sizes > torch.finfo(last.dtype).max]).any():
+                    self.overflowed.add(name)
         else:
             part = read(last, scratch=self._buffers.get("last", last.dtype, count))
             others = column[:-1] if last.numel() > 1 else []  # A single integer is a counter.
@@ -48,6 +63,67 @@ class Mean:
         with self._lock:
             self._advance(count * last.element_size())
         return part
+
+    def _plain_mean(self, column: list[Tensor], span: slice, scratch: Tensor) -> Tensor | None:
+        """For equal shares: one addition for each source, straight from its file.
+
+        A sum would round the values that are equal in all sources, so these are followed and put back. If they are
+        many but not all, the result is None.
+        """
+        mean = self._buffers.get("mean", scratch.dtype, len(scratch))
+        total = mean.numpy()
+        first, second, *others = (column[index] for _, index in self._terms)
+        with np.errstate(all="ignore"):
+            with self._array(first, span, scratch) as a, self._array(second, span, mean) as b:
+                same = a == b
+                count = np.count_nonzero(same)
+                if count == len(same):
+                    total[:] = a
+                elif count <= len(same) // 16:
+                    places = np.flatnonzero(same if count else same[:0])
+                    values = a[places]
+                    np.add(a, b, out=total)
+                else:
+                    return None
+            del a, b  # Which unmaps them.
+            if count == len(same):
+                return mean if all(self._equals(total, tensor, span, scratch) for tensor in others) else None
+            for tensor in others:
+                with self._array(tensor, span, scratch) as part:
+                    total += part
+                    if len(places):
+                        same = part[places] == values
+                        places, values = places[same], values[same]
+            total /= len(self._terms)
+        total[places] = values
+        return mean
+
+    def _equals(self, values: np.ndarray[Any, Any], tensor: Tensor, span: slice, scratch: Tensor) -> bool:
+        with self._array(tensor, span, scratch) as part:
+            return bool((part == values).all())
+
+    def _wider_sum(self, column: list[Tensor], read: Callable[..., Tensor], scratch: Tensor) -> Tensor:
+        """For 16 bits. Rounding the result back restores a value that is the same in every source."""
+        mean = self._buffers.get("mean", torch.float32, len(scratch))
+        means, in_scratch = _pieces.cut(mean), _pieces.cut(scratch)
+        (largest, first), *others = self._terms
+        _pieces.copy(mean, read(column[first]))
+        for share, index in others:
+            part = read(column[index])
+            torch_private.foreach_add_(
+                means, in_scratch if part is scratch else _pieces.cut(part), alpha=share / largest
+            )
+        np.divide(mean.numpy(), sum(share / largest for share, _ in self._terms), out=mean.numpy())
+        return mean
+
+    @contextlib.contextmanager
+    def _array(self, tensor: Tensor, span: slice, scratch: Tensor) -> Iterator[np.ndarray[Any, Any]]:
+        if len(scratch) >= _MAPPED:
+            with self._reader.window(tensor, span, scratch.numpy().dtype) as window:
+                if window is not None:
+                    yield window
+                    return
+        yield _pieces.read(tensor, span, self._reader, scratch).resolve_neg().numpy()
 
     def _running_mean(self, column: list[Tensor], read: Callable[..., Tensor], scratch: Tensor) -> Tensor:
         """Which leaves a value exact if it is the same in every source."""
@@ -69,13 +145,16 @@ class Mean:
             torch_private.foreach_lerp_(means, widened or parts, share / total)
         return mean
 
-    def _mean_with_infinities(self, column: list[Tensor], read: Callable[..., Tensor]) -> Tensor:
+    def _mean_with_infinities(self, name: str, column: list[Tensor], read: Callable[..., Tensor]) -> Tensor:
         """The plain sum, in which no infinity is subtracted from itself."""
         first = read(column[self._terms[0][1]])
         first = first.to(torch.complex128 if first.is_complex() else torch.float64, copy=True)
         total, same = torch.zeros_like(first), torch.ones_like(first, dtype=torch.bool)
+        finite = first.isfinite()
         for share, index in self._terms:
             part = read(column[index]).to(first.dtype)
             total.add_(part, alpha=share)
             same &= part == first
+            if (differs := part.isfinite() != finite).any():  # A mask may be infinite in every source.
+                self.not_finite.setdefault(name, index if finite[differs].any() else self._terms[0][1])
         return torch.where(same, first, total)

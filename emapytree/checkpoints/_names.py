@@ -74,6 +74,31 @@ def from_file(found: Candidate, reader: Reader) -> tuple[dict[str, Any], dict[st
     return {**raw, **_ties(values, raw, reader), **twins, **values}, like
 
 
+def tied_names(state: State) -> list[list[str]]:
+    """The names of each tensor that has several."""
+    found: dict[Hashable, list[str]] = {}
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            found.setdefault(_identity(value), []).append(key)
+    return [keys for keys in found.values() if len(keys) > 1]
+
+
+def equals_raw(values: State, raw: State, reader: Reader) -> bool:
+    """Whether an average is the raw weights bit for bit. What was filled in from them does not count."""
+    raw = unwrapped(raw)
+    pairs = [(x, raw[key]) for key, x in unwrapped(values).items() if isinstance(raw.get(key), Tensor)]
+    pairs = [(x, y) for x, y in pairs if type(x) is type(y) is Tensor and x.is_floating_point() and x is not y]
+    pairs.sort(key=lambda pair: pair[0].numel())  # Most often the first, which is small, settles it.
+    return bool(pairs) and all(
+        x.shape == y.shape and x.layout == y.layout == torch.strided and _equal(reader.read(x), reader.read(y))
+        for x, y in pairs
+    )
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return not (first.is_meta or second.is_meta) and torch.equal(first.cpu(), second.to("cpu", first.dtype))
+
+
 def _count(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() for tensor in tensors)
 

@@ -21,17 +21,31 @@ from . import _pieces
 from ._pieces import Item
 
 _OTHER_WEIGHTS = (".distcp", ".pkl", ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite")
+_OTHER_FILES = (".safetensor", ".sft", ".npz", ".npy", ".pickle", ".zip", ".gz", ".json")
 _NOT_CARRIED = (*folders.SUFFIXES, folders.INDEX, *_OTHER_WEIGHTS, "trainer_state.json")
 
 
 def checked_target(out: str | os.PathLike[str], overwrite: bool, sources: Iterable[Path | None]) -> Path:
     target = Path(os.path.abspath(files.local_path(out)))
+    suffix = target.suffix.lower()
+    if target.suffix not in folders.SUFFIXES and suffix in (*folders.SUFFIXES, *_OTHER_WEIGHTS, *_OTHER_FILES):
+        raise ValueError(f"{target} is named as a kind of file that cannot be written. End it in .safetensors or .pt.")
+    place = Path(os.path.realpath(target))
     for source in filter(None, sources):
-        is_its_weights = source.is_dir() and (folders.usual_weights(source) or source).resolve() == target.resolve()
-        if source.resolve().is_relative_to(target.resolve()) or is_its_weights:
+        folder = source.parent if source.name.endswith(folders.INDEX) else source
+        # `from_pretrained` would load such a file in place of the weights that are there.
+        hides = folders.is_usual(target) and os.path.realpath(folder) == os.path.realpath(target.parent)
+        if Path(os.path.realpath(source)).is_relative_to(place) or hides:
             raise ValueError(f"Writing {target} would replace the source {source}. Choose another place.")
     _check_free(target, arguments.flag("overwrite", overwrite))
     return target
+
+
+def check_not_read(target: Path, read: Iterable[Path]) -> None:
+    """A source may be many files, such as shards, which are known once it is loaded."""
+    for path in read if target.is_file() else ():
+        if path.samefile(target):
+            raise ValueError(f"Writing {target} would replace the source {path}. Choose another place.")
 
 
 def _check_free(target: Path, overwrite: bool) -> None:

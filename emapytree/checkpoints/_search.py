@@ -64,7 +64,7 @@ def _search(state: State, marked: bool, paths: Collection[str]) -> list[Candidat
     if not is_the_model:
         if whole := _layouts.recognise(state, _layouts.WHOLE):
             return found + whole
-        found += _submodules(state, paths)
+        found += _submodules(state, marked, paths)
     weights = _entries.groups(state).get("") if marked else None
     for key, child in _entries.children(state):
         is_average = _entries.names_an_average(key) or (marked and not weights and not _entries.names_raw_weights(key))
@@ -76,7 +76,8 @@ def _search(state: State, marked: bool, paths: Collection[str]) -> list[Candidat
         found += [_placed(candidate, key, state) for candidate in inner]
     if weights and not found:
         step = _entries.step_in({key: value for key, value in state.items() if key not in weights})
-        found = [Candidate("a state_dict named as an average", weights, step)]
+        warning = _entries.left_out_warning(left_out) if (left_out := _entries.left_out(state)) else ""
+        found = [Candidate("a state_dict named as an average", weights, step, warning=warning)]
     return found
 
 
@@ -91,7 +92,7 @@ def _placed(candidate: Candidate, key: str, parent: State) -> Candidate:
     )
 
 
-def _submodules(state: State, paths: Collection[str]) -> list[Candidate]:
+def _submodules(state: State, marked: bool, paths: Collection[str]) -> list[Candidate]:
     """Averages that were attributes of the model, and so are in its `state_dict` under a prefix."""
     keys = [key for key in state if "." in key and key not in paths]
     found: dict[str, list[Candidate]] = {}
@@ -101,7 +102,8 @@ def _submodules(state: State, paths: Collection[str]) -> list[Candidate]:
     taken = tuple(f"{prefix}." for prefix, candidates in found.items() if candidates)
     rest = {key: value for key, value in _entries.weights_in(state).items() if not key.startswith(taken)}
     for prefix in dict.fromkeys(key.partition(".")[0] for key in keys if key in rest):
-        if _entries.names_an_average(prefix) and _has_twin(prefix, rest):
+        is_named = _entries.names_an_average(prefix)
+        if (is_named or (marked and _entries.names_a_copy(prefix))) and _has_twin(prefix, rest, is_named):
             found[prefix] = [Candidate("a submodule named as an average", under(f"{prefix}.", rest))]
     taken = tuple(f"{prefix}." for prefix, candidates in found.items() if candidates)
     raw = {key: value for key, value in rest.items() if not key.startswith(taken)}
@@ -112,12 +114,19 @@ def _submodules(state: State, paths: Collection[str]) -> list[Candidate]:
     ]
 
 
-def _has_twin(prefix: str, state: State) -> bool:
-    """Whether the raw weights are there too. A layer may be called "ema" without being a copy of anything."""
+def _has_twin(prefix: str, state: State, is_named: bool) -> bool:
+    """Whether the raw weights are there too. A layer may be called "ema" without being a copy of anything.
+
+    Nor is it a copy of any layer that has its shapes. So a single layer, or a block called "swa", which is also
+    sliding-window attention, counts only beside something that is named as the model.
+    """
     inner = _entries.unwrapped(under(f"{prefix}.", state))
     others = _entries.by_path({key: value for key, value in state.items() if not key.startswith(f"{prefix}.")})
     first = next(iter(inner))
+    any_name = is_named and prefix.lower() != "swa" and any("." in key for key in inner)
     return any(
         all(getattr(others.get(start + k), "shape", 0) == getattr(value, "shape", 0) for k, value in inner.items())
         for start in (key.removesuffix(first) for key in others if f".{key}".endswith(f".{first}"))
+        if not any(map(_entries.names_an_average, start.split(".")))
+        if any_name or _entries.names_the_model(start.removesuffix("."), prefix)
     )
