@@ -271,7 +271,7 @@ def load_live(tree: Any, weights: Mapping[str, Tensor]) -> None:
             raise ValueError(f"The checkpoint has weights for {path!r}, which the model lacks. Load it into its own.")
         spec = leaves.describe(path, walk.leaves[path])
         parts[path] = checkpoint.fitted(Slot([path], "keep", spec, []), {path: value})
-    sharding.drop_gathered(walk.adapters)
+    sharding.drop_gathered(walk.gathering())
     for path, part in parts.items():
         leaves.write(path, walk.leaves[path], part)
 

@@ -112,6 +112,30 @@ def sharded_teacher(folder):
         train(single, 1)
 
 
+def parts_of_a_sharded_model(folder):
+    """The root keeps gathered copies of leaves that are averaged without it."""
+    for part in (lambda model: model[0], lambda model: list(model.parameters())):
+        (model, ema), (plain, single) = [(m, started(part(m))) for m in (sharded(), mlp())]
+        for _ in range(2):
+            model.reshard()  # Or the new optimizer would be given the gathered parameters.
+            train(ema, 2, model)
+            train(single, 2, plain)
+            with torch.no_grad():
+                with ema.swapped(), single.swapped():
+                    torch.testing.assert_close(model(X), plain(X))
+                torch.testing.assert_close(model(X), plain(X))
+        ema.copy_to()
+        single.copy_to()
+        torch.testing.assert_close(model(X), plain(X))
+    pairs = [(m, t, started(m[0], ema_pytree=t[0])) for m, t in ((sharded(), sharded()), (mlp(), mlp()))]
+    for _ in range(2):
+        with torch.no_grad():
+            torch.testing.assert_close(*(teacher(X) for _, teacher, _ in pairs))
+        pairs[0][0].reshard()
+        for model, _, ema in pairs:
+            train(ema, 1, model)
+
+
 def holder(model):
     parent = nn.ModuleDict({"net": model})
     parent.ema = EMAPytree(model, schedule=Constant(0.7))

@@ -9,7 +9,7 @@ DTENSORS = ["fsdp", "offload_and_overlap", "tensor_parallel", "sharded_teacher",
 
 
 def test_two_ranks_agree_with_a_single_process(tmp_path):
-    launch(2, tmp_path, *DTENSORS, "foreign_shard", "ddp", "snapshots")
+    launch(2, tmp_path, *DTENSORS, "parts_of_a_sharded_model", "foreign_shard", "ddp", "snapshots")
 
 
 def test_fsdp_agrees_with_the_average_of_its_gathered_weights(tmp_path):

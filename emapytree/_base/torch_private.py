@@ -293,6 +293,12 @@ def is_fsdp2_module(module: nn.Module) -> bool:
     return hasattr(type(module), "reshard") and hasattr(type(module), "_get_fsdp_state")
 
 
+def fsdp2_modules() -> list[nn.Module]:
+    """Every module in this process that was given to `fully_shard`. No parameter leads back to its own."""
+    registry = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ())
+    return list(filter(is_fsdp2_module, registry))
+
+
 def fsdp2_shards(module: Any) -> list[tuple[Tensor, Tensor]]:
     """For each parameter that an FSDP2 module manages: what stands in the model now, and the sharded one."""
     state = module._get_fsdp_state()

@@ -51,7 +51,7 @@ class Targets:
         self.reacting, self.adapters = modes.reacting(walk), modes.merged_flags(walk)
         self.rescaling = modes.Rescaling(walk)
         walk.entries  # noqa: B018  Recorded now, so that a swap can put leaves back.
-        self.gathering = sharding.gathering(module for _, module in walk.modules)
+        self.gathering = walk.gathering()
         self._tensors = [tensor for _, _, tensor in self.stored]
         self._averages = [slot.tensors[0] for slot in self.slots]
         # Whether whole lists can be handed to torch, with no look at each leaf.

@@ -127,7 +127,7 @@ class SuppliedView(NoView):
     def following(self, walk: Walk | None) -> NoView:
         self._own = self._store.walk()
         self._reacting = modes.reacting(self._own)
-        self._gathering = sharding.gathering(module for _, module in self._own.modules)
+        self._gathering = self._own.gathering()
         self.reacts_to_mode = bool(self._reacting)
         return self
 

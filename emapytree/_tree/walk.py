@@ -83,7 +83,7 @@ class Walk:
         self.nodes: list[tuple[Any, containers.Node]] = []
         self.watchable = True
         self.adapters: list[sharding.Adapter] = []
-        self._shards: dict[int, Tensor | None] = {}  # By the id of what stands for each in the model.
+        self._shards = sharding.behind_gathered()  # By the id of what stands for each in the model.
         self._in_module = False
         self._visit(tree, "", set())
 
@@ -166,6 +166,10 @@ class Walk:
         if PACKED_PARAMETERS in vars(module):
             children.append((f"{PACKED_PARAMETERS}.", vars(module)[PACKED_PARAMETERS]))
         return children
+
+    def gathering(self) -> list[sharding.Adapter]:
+        """All that may keep gathered copies of the leaves, inside the tree or around it. A write must drop those."""
+        return self.adapters + sharding.around(self.leaves.values(), self.adapters)
 
     @cached_property
     def entries(self) -> tuple[list[dict[Any, Any]], list[Any], list[Any]]:

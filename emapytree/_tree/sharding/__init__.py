@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._base import torch_private
-from .dtensor import Fsdp2, Sharding, is_dtensor, local
+from .dtensor import Fsdp2, Sharding, all_managed, is_dtensor, local
 from .flat import LAYOUTS
 from .fsdp1 import Fsdp1
 from .interface import Adapter, Group, Layout
@@ -51,6 +51,18 @@ def hidden_by(tensor: Tensor) -> str | None:
 def gathering(modules: Iterable[nn.Module]) -> list[Adapter]:
     """An adapter for each of the modules that may keep gathered copies of its shards."""
     return [adapter(module) for module in modules for adapter in _ADAPTERS if adapter.manages(module)]
+
+
+def behind_gathered() -> dict[int, Tensor | None]:
+    """By the id of each gathered FSDP2 parameter, its shard. A tree may have it without the module that gathered it."""
+    return {id(shown): shard for _, pairs in all_managed() for shown, shard in pairs if shown is not shard}
+
+
+def around(leaves: Iterable[Any], inside: Iterable[Adapter]) -> list[Adapter]:
+    """Adapters for the modules outside a tree that gather some of its leaves: a submodule's parent, say."""
+    shards, known = {id(leaf) for leaf in leaves if is_dtensor(leaf)}, {adapter.module for adapter in inside}
+    outside = ((module, pairs) for module, pairs in all_managed() if module not in known) if shards else ()
+    return [Fsdp2(module) for module, pairs in outside if any(id(shard) in shards for _, shard in pairs)]
 
 
 def drop_gathered(adapters: Iterable[Adapter]) -> None:

@@ -1,6 +1,7 @@
 """DTensors, and FSDP2, which shards parameters as DTensors."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -77,3 +78,13 @@ class Fsdp2(Adapter):
         self.module.reshard()
 
     before_update = drop_gathered
+
+
+def all_managed() -> Iterator[tuple[Any, list[tuple[Tensor, Tensor]]]]:
+    """Each FSDP2 module in the process, with what stands in the model and the shard for each of its parameters."""
+    for module in torch_private.fsdp2_modules():
+        try:
+            pairs = torch_private.fsdp2_shards(module)
+        except (AttributeError, AssertionError):  # It may have nothing to do with the tree. Inside one, it is refused.
+            continue
+        yield module, pairs
