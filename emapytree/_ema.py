@@ -216,7 +216,7 @@ class EMAPytree(Average):
         if getattr(self, "beta", None) == 1:
             return
         if ma_pytree is engine.view.tree:
-            engine.move(engine.plan_for(current), rates, {})
+            engine.move(engine.plan_for(current), rates)
             return
         # Some other tree of the caller's, which may hold the view's own leaves.
         with engine.reading():
@@ -225,7 +225,7 @@ class EMAPytree(Average):
             )
             other.store.start(other.walk(current))
             other.clock, other.on_nonfinite, other.notices = engine.clock, engine.on_nonfinite, engine.notices
-            other.move(Plan(other.walk(current), other.store), rates, {})
+            other.move(Plan(other.walk(current), other.store), rates)
 
     # Reading it.
 

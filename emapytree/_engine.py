@@ -7,6 +7,7 @@ from typing import Any
 
 from ._base import graphs
 from ._base.interrupts import despite_interrupts
+from ._kernels import Pass
 from ._read import compiled, swap
 from ._read.view import View
 from ._read.view_base import NoView, SuppliedView
@@ -73,28 +74,27 @@ class Engine:
     def apply(self, live: Any, step: int, decay: float | None = None) -> None:
         """Make the update of this step: a copy until the warm-up has ended, and then a lerp."""
         t, n, u = self.clock.counts(step, self.update_after_step)
-        if not self.clock.initted or t <= 0:
+        if t <= 0 or not self.clock.initted:
             rates = [1.0] * len(self.schedules)
             self.notices.copying(self.update_after_step)
         elif decay is not None:
             rates = [1 - decay]
         else:
             rates = [_rate(schedule, t, n, u) for schedule in self.schedules]
-        counters = {"step": step, "initted": 1, "applied_at": step, "gap": n, "updates": u}
         plan = self.current_plan(live, may_drop=True)
         if plan.frozen and plan.has_thawed():
             plan = self._answer_thawing(plan)
         if plan.adapters:
             self.notices.if_merged(plan, self.store)
-        if not self.move(plan, rates, counters):
+        if not self.move(plan, rates, (step, n, u)):
             self.clock.step = step
 
-    def move(self, plan: Plan, rates: Sequence[float], counters: dict[str, int]) -> bool:
-        """Move the averages toward a plan's tree and set the counters: both or neither, whatever interrupts.
+    def move(self, plan: Plan, rates: Sequence[float], counts: tuple[int, int, int] | None = None) -> bool:
+        """Move the averages toward a plan's tree, and count the step: both or neither, whatever interrupts.
 
-        False if `on_nonfinite` had the update skipped.
+        `counts` are the step and its `n` and `u`. False if `on_nonfinite` had the update skipped.
         """
-        clock, view, runner = self.clock, self.view, self.runner
+        clock, view = self.clock, self.view
         try:
             if swap.OPEN:
                 swap.refuse_inside(self, "update", plan.walk)
@@ -107,19 +107,21 @@ class Engine:
             if plan.gathering:
                 sharding.before_update(plan.gathering)
             view.before_update(clock.initted)
-            seed, done = clock.passes, []  # type: ignore[var-annotated]
-
-            def write() -> None:
-                runner.run(work, rates, seed, done, view.after_update)
-                vars(clock).update(counters, passes=seed + 1)
-
-            despite_interrupts(write)
+            despite_interrupts(self._write, work, rates, clock.passes, [], counts)
             if view.reacts_to_mode:
-                runner.wait()  # `after_update` calls the layers' own code, which must not run beside the user's.
+                self.runner.wait()  # `after_update` calls the layers' own code, which must not run beside the user's.
             return True
         finally:
             if not plan.reusable:
                 plan.release()
+
+    def _write(self, work: Pass, rates: Sequence[float], seed: int, done: list[Any], counts: Any) -> None:
+        clock = self.clock
+        self.runner.run(work, rates, seed, done, self.view.after_update)
+        clock.passes = seed + 1
+        if counts:
+            clock.step, clock.gap, clock.updates = counts
+            clock.applied_at, clock.initted = clock.step, 1
 
     # The plan.
 
@@ -128,7 +130,8 @@ class Engine:
 
         Only with `may_drop` does `on_change="adapt"` let go of averages: a mere read must lose nothing.
         """
-        self.runner.wait()
+        if self.runner.overlaps:
+            self.runner.wait()
         self.view = self.view.checked()
         plan = self.plan
         if plan is not None and plan.tree is live and plan.is_valid():

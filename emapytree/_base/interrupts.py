@@ -6,16 +6,16 @@ from collections.abc import Callable
 _MOST_ATTEMPTS = 100
 
 
-def despite_interrupts(action: Callable[[], object]) -> None:
+def despite_interrupts(action: Callable[..., object], *arguments: object) -> None:
     """Call `action`, which must be safe to repeat, until it returns. Then raise the interrupt, if there was one."""
     try:
-        action()
+        action(*arguments)
     except Exception:
         raise
     except BaseException:
         for _ in range(_MOST_ATTEMPTS):
             try:
-                action()
+                action(*arguments)
                 break
             except Exception:
                 raise

@@ -47,10 +47,10 @@ class Guard:
         self._adapters = [(adapter, before) for adapter, before in adapters if before is not None]
         self._private = list(private)
         self._probe: Any = None
-        self._only_probe = False
         if probe := _compiled():
             self._probe = probe.Probe(self._entries, self._dicts, self._tensors, self._private)
-            self._only_probe = not (self._sequences or self._nodes or self._wrappers)
+            if not (self._sequences or self._nodes or self._wrappers):
+                vars(self)["is_valid"] = self._probe.is_valid  # Nothing is left for Python to check.
         else:
             self._storages = list(map(Tensor.untyped_storage, self._private))
             self.record()
@@ -65,8 +65,6 @@ class Guard:
         self._fingerprints = list(map(leaves.fingerprint, self._wrappers))
 
     def is_valid(self) -> bool:
-        if self._only_probe:
-            return self._probe.is_valid() == 1  # type: ignore[no-any-return]
         for items, before in self._sequences:
             if len(items) != len(before) or not all(map(is_, items, before)):
                 return False

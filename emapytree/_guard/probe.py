@@ -11,20 +11,19 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import carray, types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
 from .._base import torch_private
 from .._kernels.jit import compile_c, pointer, prefetch
 
-# A tensor that has kept its pointer has kept its device, so a `Probe` starts at `_POINTER`.
-_GETTERS = (
-    *("device_type", "device_index"),
-    *("data_ptr", "storage_size", "storage_offset", "dtype", "dim", "sizes", "strides"),
-)
-_POINTER, _DIM, _ALL = _GETTERS.index("data_ptr"), _GETTERS.index("dim"), len(_GETTERS)
-_HEAD = 8 + _ALL  # Four counts, a word for answers, the first getter to ask, and the functions.
+# A tensor that has kept its pointer has kept its place, so only a `Likeness` asks for that.
+_STORAGE, _FORM = ("data_ptr", "storage_size"), ("dtype", "dim", "sizes", "strides")
+_GETTERS = (*_STORAGE, *_FORM, "device_type", "device_index", "storage_offset")
+_ALL = len(_GETTERS)
+_HEAD = 8 + _ALL  # Four counts, a word for answers, whether to ask for places, and the functions.
 _COMPARE, _RECORD, _RECORD_POINTERS = range(3)
+_FAILED = -2
 
 
 class Probe:
@@ -34,7 +33,7 @@ class Probe:
         self, entries: list[list[Any]], dicts: list[dict[Any, Any]], tensors: list[Tensor], private: list[Tensor]
     ) -> None:
         """Nobody else can reshape a private tensor, so only its storage is looked at."""
-        words = _table(entries, dicts, tensors, private, _POINTER)
+        words = _table(entries, dicts, tensors, private, places=False)
         self.record, self.is_valid = _bound(words, _RECORD), _bound(words, _COMPARE)
         self.record()
 
@@ -43,11 +42,11 @@ class Likeness:
     """Recognises plain tensors that differ from some earlier ones only in their addresses. It holds none of them."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._words = _table([[], [], []], [], tensors, [], 0)
+        self._words = _table([[], [], []], [], tensors, [], places=True)
         _bound(self._words, _RECORD)()
         self._compare, self._handles = _bound(self._words, _RECORD_POINTERS), self._words[_HEAD:][: len(tensors)]
-        lengths = np.array([_DIM + 1 + 2 * tensor.dim() for tensor in tensors])
-        self._pointers = _HEAD + len(tensors) + lengths.cumsum() - lengths + _POINTER
+        lengths = np.array([_ALL - 2 + 2 * tensor.dim() for tensor in tensors])
+        self._pointers = _HEAD + len(tensors) + lengths.cumsum() - lengths
         self._offsets = np.array([tensor.storage_offset() * tensor.element_size() for tensor in tensors])
         self._backed = np.count_nonzero(self._words[self._pointers])
 
@@ -60,12 +59,14 @@ class Likeness:
         return (pointers - self._offsets).tolist()  # type: ignore[no-any-return]
 
 
-def _table(entries: list[list[Any]], dicts: list[Any], tensors: list[Tensor], private: list[Tensor], first: int) -> Any:
+def _table(
+    entries: list[list[Any]], dicts: list[Any], tensors: list[Tensor], private: list[Tensor], places: bool
+) -> Any:
     _, functions, offset = _load()
-    answers = (_DIM + 1 - first) * len(tensors) + 2 * (sum(map(Tensor.dim, tensors)) + len(private))
+    answers = (7 if places else 4) * len(tensors) + 2 * (sum(map(Tensor.dim, tensors)) + len(private))
     return np.concatenate(
         [
-            np.array([len(entries[0]), len(dicts), len(tensors), len(private), 0, first, *functions], dtype=np.int64),
+            np.array([len(entries[0]), len(dicts), len(tensors), len(private), 0, places, *functions], dtype=np.int64),
             np.array([_ids(column) for column in entries]).T.ravel(),
             np.array([_ids(dicts), list(map(len, dicts))], dtype=np.int64).T.ravel(),
             _ids(tensors + private) + offset,
@@ -89,9 +90,9 @@ def _load() -> tuple[Any, list[int], int]:
     library = torch_private.library()
     functions = [ctypes.pythonapi.PyDict_GetItem, ctypes.pythonapi.PyDict_Size]
     functions += [getattr(library, f"aoti_torch_get_{getter}") for getter in _GETTERS]
-    compiled = compile_c(_scan, "int64(int64, int64, int64)")
+    compiled = compile_c(_scan, "uint8(int64, int64, int64)")
     # PYFUNCTYPE keeps the interpreter lock, so no other thread changes a dict during the scan.
-    scan: Any = ctypes.PYFUNCTYPE(ctypes.c_int64)(compiled.address)
+    scan: Any = ctypes.PYFUNCTYPE(ctypes.c_bool)(compiled.address)
     scan.argtypes = None  # They are converted beforehand.
     scan.owner = compiled
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
@@ -102,7 +103,7 @@ def _scan(address: int, length: int, mode: int) -> int:
     """1 if everything is as recorded, after noting down what `mode` asks for."""
     words = carray(pointer(address), length, np.int64)
     entries, dicts, tensors, private = words[0], words[1], words[2], words[3]
-    first, get_item, get_size, getters = words[5], words[6], words[7], words[8:_HEAD]
+    places, get_item, get_size, getters = words[5], words[6], words[7], words[8:_HEAD]
     at = _HEAD
     # The objects are scattered over the heap. Without the prefetches, most of the time goes on waiting for them.
     for _ in range(entries):
@@ -119,26 +120,50 @@ def _scan(address: int, length: int, mode: int) -> int:
     at += len(handles)
     for index in range(len(handles)):
         prefetch(handles[min(index + 16, len(handles) - 1)])
-        ahead = carray(pointer(handles[min(index + 8, len(handles) - 1)]), 1, np.int64)[0]
+        ahead = _word(handles[min(index + 8, len(handles) - 1)])
         for line in range(4):
             prefetch(ahead + 64 * line)
-        dim = 0
-        for getter in range(_ALL):  # With constant bounds, the loop is unrolled.
-            if getter < first or (index >= tensors and getter > _POINTER + 1):
-                continue
-            words[4] = 0  # The getters answer through this word, and return a nonzero int32 on failure.
-            if np.int32(_call(getters[getter], handles[index], address + 32)):
+        handle, record = handles[index], mode == _RECORD
+        # Written out, since a loop over the getters takes a fifth longer.
+        same = _agrees(words, at, _ask(words, getters[0], handle), mode != _COMPARE)
+        same &= _agrees(words, at + 1, _ask(words, getters[1], handle), record)
+        at += 2
+        if index < tensors:
+            dim = _ask(words, getters[3], handle)
+            same &= _agrees(words, at, _ask(words, getters[2], handle), record) & _agrees(words, at + 1, dim, record)
+            sizes, strides = _ask(words, getters[4], handle), _ask(words, getters[5], handle)
+            if not same or dim == _FAILED or sizes == _FAILED or strides == _FAILED:
                 return 0
-            # The two answers after the number of dimensions point to that many words.
-            dim, is_word = words[4] if getter == _DIM else dim, getter <= _DIM
-            answer = carray(pointer(address + 32 if is_word else words[4]), 1 if is_word else dim, np.int64)
-            for i in range(len(answer)):
-                if mode == _RECORD or (mode == _RECORD_POINTERS and getter == _POINTER):
-                    words[at] = answer[i]
-                elif words[at] != answer[i]:
-                    return 0
+            at += 2
+            for i in range(dim):
+                same &= _agrees(words, at, _word(sizes + 8 * i), record)
+                same &= _agrees(words, at + 1, _word(strides + 8 * i), record)
+                at += 2
+            for getter in range(6, _ALL if places else 6):
+                same &= _agrees(words, at, _ask(words, getters[getter], handle), record)
                 at += 1
+        if not same:
+            return 0
     return 1
+
+
+@register_jitable
+def _ask(words: Any, getter: int, handle: int) -> Any:
+    """The getters answer through a word of ours, and return a nonzero int32 on failure."""
+    words[4] = 0
+    return _FAILED if np.int32(_call(getter, handle, np.int64(words.ctypes.data) + 32)) else words[4]
+
+
+@register_jitable
+def _agrees(words: Any, at: int, answer: int, record: bool) -> Any:
+    if record:
+        words[at] = answer
+    return words[at] == answer and answer != _FAILED
+
+
+@register_jitable
+def _word(address: int) -> Any:
+    return carray(pointer(address), 1, np.int64)[0]
 
 
 @intrinsic
