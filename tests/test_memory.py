@@ -30,7 +30,9 @@ def alive(memory):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"overlap": True}, {"trainable_only": True}, {"dtype": "float64"}, {"ema_pytree": net}], ids=str
+    "options",
+    [{}, {"overlap": True}, {"trainable_only": True}, {"dtype": "float64"}, {"ema_pytree": net}],
+    ids=lambda options: ",".join(options),
 )
 def test_everything_goes_with_the_average_and_the_model(options):
     model = net() if "ema_pytree" in options else around(Merging)

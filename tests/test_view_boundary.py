@@ -298,7 +298,9 @@ def test_casts_of_the_view_never_round_the_store(casts):
     same(view, twin.weights(view[3].weight.dtype))
 
 
-@pytest.mark.parametrize("options", [{}, {"ema_pytree": net}, {"dtype": "float64"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"ema_pytree": net}, {"dtype": "float64"}], ids=lambda options: ",".join(options)
+)
 def test_weights_loaded_into_the_view_before_the_first_update_are_not_lost_silently(options):
     ema = EMAPytree(net(), **options)
     ema.ema_model.load_state_dict(net().state_dict())
