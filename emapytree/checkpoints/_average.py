@@ -51,6 +51,7 @@ def average(  # type: ignore[misc]
 ) -> dict[str, Any] | Path:
     """The weighted mean of the models in these checkpoints, or the path to which it was streamed.
 
+    >>> import torch
     >>> average([{"w": torch.tensor([1.0, 2.0])}, {"w": torch.tensor([3.0, 2.0])}], [3, 1], progress=False)
     {'w': tensor([1.5000, 2.0000])}
 
