@@ -68,7 +68,7 @@ def averaging():
         with tempfile.TemporaryDirectory() as folder:
             paths, out = _sources(folder, count, size, dtype, suffix), f"{folder}/mean.safetensors"
             calls = {call: lambda call=call, paths=paths, out=out: call(paths, out) for call in (_ours, _by_hand)}
-            times = map(duration, interleaved(calls, rounds=3).values())
+            times = map(duration, interleaved(calls, rounds=7).values())
             each = f"{size} MiB, {str(dtype).removeprefix('torch.')}"
             row(count, each, f".{suffix}", *times, *_peaks(paths, out))
 
