@@ -19,7 +19,7 @@ from numba.extending import intrinsic, overload, register_jitable
 
 from . import rounding, threads
 from .jit import compile_c, pointer
-from .pairs import Pair, Step, addresses
+from .pairs import Pair, Step, addresses, table_row
 
 BLOCK = 2**15  # Elements that a thread claims at a time. Their live values stay in cache for every average.
 BLOCKS_TO_THREAD = 4  # For less, waking a second thread costs more than it saves.
@@ -49,7 +49,7 @@ class Fused:
         targets, source = pairs[0].targets, pairs[0].source
         self._rounds = targets[0].dtype in rounding.DROPPED_BITS
         self._work = _compiled(targets[0].dtype, source.dtype).ctypes
-        self._table = np.array(list(map(_row, pairs)), dtype=np.int64)
+        self._table = np.array(list(map(table_row, pairs)), dtype=np.int64)
         self._table[:, _END] = self._table[:, _END].cumsum()
         self._sources, self._suspects = self._table[:, _SOURCE], self._table[:, _SUSPECT]
         blocks = -(-int(self._table[-1, _END]) // BLOCK)
@@ -78,11 +78,6 @@ class Fused:
         self._suspects.fill(0)
         threads.call(self._work, self._address, self._threads)()
         return self._suspects.nonzero()[0].tolist()
-
-
-def _row(pair: Pair) -> tuple[int, ...]:
-    mirror = 0 if pair.mirror is None else pair.mirror.data_ptr()
-    return pair.source.numel(), pair.position, 0, pair.source.data_ptr(), mirror, *(t.data_ptr() for t in pair.targets)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from . import rounding
-from .pairs import Pair, Step, addresses
+from .pairs import Pair, Step, addresses, table_row
 
 BLOCK = 2**11  # Elements per program.
 BLOCKS_PER_ROW = 2**4
@@ -44,7 +44,7 @@ class Fused:
         self._device, self._size, self._target_size = target.device, source.element_size(), target.element_size()
         per_load = 16 // max(self._size, self._target_size)
         self._constants = {"PER_LOAD": per_load, "TARGET": BITS[target.dtype], "LIVE": BITS[source.dtype]}
-        self._leaves = np.array(list(map(_first_row, pairs)), dtype=np.int64)
+        self._leaves = np.array(list(map(table_row, pairs)), dtype=np.int64)
         self._tables = self._uploaded()
 
     def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:
@@ -84,11 +84,6 @@ class Fused:
         with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
             launch = kernel[(len(table) * BLOCKS_PER_ROW,)]
             launch(table, len(rates), rounding.offset(seed), *bits, BLOCK, BLOCKS_PER_ROW, **self._constants, **OPTIONS)
-
-
-def _first_row(pair: Pair) -> tuple[int, ...]:
-    mirror = 0 if pair.mirror is None else pair.mirror.data_ptr()
-    return pair.source.numel(), pair.position, 0, pair.source.data_ptr(), mirror, *(t.data_ptr() for t in pair.targets)
 
 
 # Only the dtypes are compiled in, so the program that has checked itself is the one that always runs.

@@ -79,6 +79,12 @@ def has_flat_mirror(pair: Pair) -> bool:
     return mirror is not None and mirror.dtype == pair.source.dtype and is_flat(pair._replace(source=mirror))
 
 
+def table_row(pair: Pair) -> tuple[int, ...]:
+    """For a fused kernel: size, noise position, a flag of its own, and where source, mirror (or 0) and targets are."""
+    mirror = 0 if pair.mirror is None else pair.mirror.data_ptr()
+    return pair.source.numel(), pair.position, 0, pair.source.data_ptr(), mirror, *(t.data_ptr() for t in pair.targets)
+
+
 def addresses(sources: Sequence[Tensor]) -> list[int] | None:
     """Where tensors of one dtype start, or None if one is misaligned, negated or without memory: strides hide that."""
     found = list(map(Tensor.data_ptr, sources))
