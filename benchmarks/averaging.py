@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
+from functools import partial
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from emapytree import checkpoints
 
+from costs import peak_growth
 from timing import duration, header, interleaved, row
 
 # Sources, MiB in each, their dtype and their format.
@@ -74,15 +75,9 @@ def averaging():
 
 
 def _print_peaks(paths, out):
-    def read(field):
-        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
-
     _ours([{"w": torch.ones(2)}] * 2, out)  # Imports are not what is measured.
     for call in (_ours, _by_hand):
-        Path("/proc/self/clear_refs").write_text("5")
-        before = read("VmRSS")
-        call(paths, out)
-        print(f"{read('VmHWM') - before:.0f} MiB")
+        print(f"{peak_growth(partial(call, paths, out)):.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def _fresh(function, *arguments, **environment):
     return json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def _peak_growth(call):
+def peak_growth(call):
     """MiB by which the resident set rose, at its highest, during a call."""
 
     def read(field):
@@ -65,14 +65,14 @@ def _update_memory(index, kernel):
     workload = workloads.CPU[index]
     model = workload.model()
     if kernel in peers.PEERS:
-        return _peak_growth(peers.PEERS[kernel](model, workload.store)[0])
-    return _peak_growth(peers.ours(model, workload.store, kernel).update)
+        return peak_growth(peers.PEERS[kernel](model, workload.store)[0])
+    return peak_growth(peers.ours(model, workload.store, kernel).update)
 
 
 def _synthesis_memory(folder):
     from emapytree import posthoc
 
-    return _peak_growth(lambda: posthoc.synthesize(folder, sigma_rel=0.07))
+    return peak_growth(lambda: posthoc.synthesize(folder, sigma_rel=0.07))
 
 
 def memory():
