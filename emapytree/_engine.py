@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ._base import graphs
-from ._base.interrupts import despite_interrupts
+from ._base.interrupts import despite_interrupts, finish_after
 from ._kernels import Pass
 from ._read import compiled, swap
 from ._read.view import View
@@ -80,7 +80,9 @@ class Engine:
         elif decay is not None:
             rates = [1 - decay]
         else:
-            rates = [_rate(schedule, t, n, u) for schedule in self.schedules]
+            rates = []
+            for schedule in self.schedules:  # A comprehension would be one more call.
+                rates.append(_rate(schedule, t, n, u))
         plan = self.current_plan(live, may_drop=True)
         if plan.frozen and plan.has_thawed():
             plan = self._answer_thawing(plan)
@@ -98,8 +100,9 @@ class Engine:
         try:
             if swap.OPEN:
                 swap.refuse_inside(self, "update", plan.walk)
-            if 0 < min(rates) < plan.least_rate:
-                self.notices.rate_too_small(min(rates), self.store)
+            for rate in rates:
+                if 0 < rate < plan.least_rate:
+                    self.notices.rate_too_small(rate, self.store)
             work = plan.work(view.mirrors)
             if self.on_nonfinite != "propagate" and (where := plan.find_nonfinite(work)):
                 notices.nonfinite(where, self.on_nonfinite)
@@ -107,7 +110,13 @@ class Engine:
             if plan.gathering:
                 sharding.before_update(plan.gathering)
             view.before_update(clock.initted)
-            despite_interrupts(self._write, work, rates, clock.passes, [], counts)
+            seed = clock.passes
+            done: list[Any] = []
+            try:  # `despite_interrupts`, less a call.
+                self._write(work, rates, seed, done, counts)
+            except BaseException as error:
+                finish_after(error, self._write, work, rates, seed, done, counts)
+                raise
             if view.reacts_to_mode:
                 self.runner.wait()  # `after_update` calls the layers' own code, which must not run beside the user's.
             return True
@@ -134,7 +143,7 @@ class Engine:
             self.runner.wait()
         self.view = self.view.checked()
         plan = self.plan
-        if plan is not None and plan.tree is live and plan.is_valid():
+        if plan is not None and plan.tree is live and plan.guard is not None and plan.guard.is_valid():
             return plan
         self.plan = None  # Its pointers are void until it is rebound, and for good once the store follows the tree.
         if plan is None or not plan.rebind(live):
@@ -277,7 +286,7 @@ class Engine:
     def averaged_tree(self) -> Any:
         if self.clock.handed_out:
             self.read_back_counters()
-        if isinstance(self.store, SuppliedStore):
+        if type(self.view) is SuppliedView:
             self.runner.wait()
         else:
             plan = self.current_plan(self.live)

@@ -10,15 +10,18 @@ def despite_interrupts(action: Callable[..., object], *arguments: object) -> Non
     """Call `action`, which must be safe to repeat, until it returns. Then raise the interrupt, if there was one."""
     try:
         action(*arguments)
-    except Exception:
+    except BaseException as error:
+        finish_after(error, action, *arguments)
         raise
-    except BaseException:
-        for _ in range(_MOST_ATTEMPTS):
-            try:
-                action(*arguments)
-                break
-            except Exception:
-                raise
-            except BaseException:
-                continue
-        raise
+
+
+def finish_after(error: BaseException, action: Callable[..., object], *arguments: object) -> None:
+    """If the error that ended a call of `action` was an interrupt, repeat that call until it returns."""
+    for _ in range(0 if isinstance(error, Exception) else _MOST_ATTEMPTS):
+        try:
+            action(*arguments)
+            break
+        except Exception:
+            raise
+        except BaseException:
+            continue

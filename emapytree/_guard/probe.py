@@ -15,15 +15,16 @@ from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
 from .._base import torch_private
-from .._kernels.jit import compile_c, pointer, prefetch
+from .._kernels.jit import compile_builtin, pointer, prefetch
 
 # A tensor that has kept its pointer has kept its place, so only a `Likeness` asks for that.
 _STORAGE, _FORM = ("data_ptr", "storage_size"), ("dtype", "dim", "sizes", "strides")
 _GETTERS = (*_STORAGE, *_FORM, "device_type", "device_index", "storage_offset")
 _ALL = len(_GETTERS)
-_HEAD = 8 + _ALL  # Four counts, a word for answers, whether to ask for places, and the functions.
+_HEAD = 7 + _ALL  # Four counts, a word for answers, whether to ask for places, and the functions.
 _COMPARE, _RECORD, _RECORD_POINTERS = range(3)
 _FAILED = -2
+_DICT_SIZE = object.__basicsize__  # Where a dict keeps its length, as the macro PyDict_GET_SIZE knows.
 
 
 class Probe:
@@ -76,7 +77,7 @@ def _table(
 
 
 def _bound(words: Any, mode: int) -> Any:
-    scan = functools.partial(_load()[0], *map(ctypes.c_void_p, (words.ctypes.data, len(words), mode)))
+    scan = functools.partial(_load()[0], words.ctypes.data, len(words), mode)
     vars(scan)["words"] = words  # It has only their address.
     return scan
 
@@ -88,13 +89,9 @@ def _ids(objects: Sequence[Any]) -> Any:
 @functools.cache
 def _load() -> tuple[Any, list[int], int]:
     library = torch_private.library()
-    functions = [ctypes.pythonapi.PyDict_GetItem, ctypes.pythonapi.PyDict_Size]
+    functions = [ctypes.pythonapi.PyDict_GetItem]
     functions += [getattr(library, f"aoti_torch_get_{getter}") for getter in _GETTERS]
-    compiled = compile_c(_scan, "uint8(int64, int64, int64)")
-    # PYFUNCTYPE keeps the interpreter lock, so no other thread changes a dict during the scan.
-    scan: Any = ctypes.PYFUNCTYPE(ctypes.c_bool)(compiled.address)
-    scan.argtypes = None  # They are converted beforehand.
-    scan.owner = compiled
+    scan = compile_builtin(_scan, "int64(int64, int64, int64)")  # So no other thread changes a dict meanwhile.
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
     return scan, addresses, torch_private.handle_offset()
 
@@ -103,7 +100,7 @@ def _scan(address: int, length: int, mode: int) -> int:
     """1 if everything is as recorded, after noting down what `mode` asks for."""
     words = carray(pointer(address), length, np.int64)
     entries, dicts, tensors, private = words[0], words[1], words[2], words[3]
-    places, get_item, get_size, getters = words[5], words[6], words[7], words[8:_HEAD]
+    places, get_item, getters = words[5], words[6], words[7:_HEAD]
     at = _HEAD
     # The objects are scattered over the heap. Without the prefetches, most of the time goes on waiting for them.
     for _ in range(entries):
@@ -113,7 +110,7 @@ def _scan(address: int, length: int, mode: int) -> int:
         at += 3
     for _ in range(dicts):
         prefetch(words[min(at + 32, length - 1)])
-        if _call(get_size, words[at], 0) != words[at + 1]:
+        if _word(words[at] + _DICT_SIZE) != words[at + 1]:
             return 0
         at += 2
     handles = words[at : at + tensors + private]

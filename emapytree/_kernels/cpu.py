@@ -22,7 +22,6 @@ from .jit import compile_c, pointer
 from .pairs import Pair, Step, addresses, table_row
 
 BLOCK = 2**15  # Elements that a thread claims at a time. Their live values stay in cache for every average.
-BLOCKS_TO_THREAD = 4  # For less, waking a second thread costs more than it saves.
 
 # Numba has no half-precision arrays, so two integer types stand for their bits.
 _BF16, _F16 = np.uint16, np.int16
@@ -32,7 +31,8 @@ if platform.machine() in ("arm64", "aarch64") or "+f16c" in cpu_target.target_co
 
 
 # A job is these integers, and then the rates.
-_NEXT_BLOCK, _OFFSET, _SCANS, _TABLE, _ROWS, _COLUMNS, _RATES = range(7)
+_TABLE, _ROWS, _COLUMNS, _NEXT_BLOCK, _OFFSET, _SCANS, _RATES = range(7)
+_START = 8 * _NEXT_BLOCK  # The byte from which each update sets it.
 # A leaf's row: where it ends among all elements, its noise position, what a scan found, and its addresses.
 _END, _POSITION, _SUSPECT, _SOURCE, _MIRROR, _TARGETS = range(6)
 
@@ -52,13 +52,10 @@ class Fused:
         self._table = np.array(list(map(table_row, pairs)), dtype=np.int64)
         self._table[:, _END] = self._table[:, _END].cumsum()
         self._sources, self._suspects = self._table[:, _SOURCE], self._table[:, _SUSPECT]
-        blocks = -(-int(self._table[-1, _END]) // BLOCK)
-        self._threads = blocks if blocks >= BLOCKS_TO_THREAD else 1
-        self._job = (ctypes.c_int64 * (_RATES + len(targets)))(0, 0, 0, self._table.ctypes.data, *self._table.shape)
+        self._blocks = int(self._table[-1, _END]) // BLOCK
+        self._job = (ctypes.c_int64 * (_RATES + len(targets)))(self._table.ctypes.data, *self._table.shape)
         self._address = ctypes.c_void_p(ctypes.addressof(self._job))
-        self._pack = struct.Struct(f"{_RATES}q{len(targets)}d").pack_into
-        self._where = self._job[_TABLE:_RATES]
-        self._alone = threads.call(self._work, self._address, 1) if self._threads == 1 else None
+        self._set_job = struct.Struct(f"3q{len(targets)}d").pack_into
 
     def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:
         found = addresses(sources) if sources else None
@@ -67,16 +64,21 @@ class Fused:
         return bool(found) or not sources
 
     def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
-        offset = rounding.offset(seed) if self._rounds else 0
         # Setting the job is a step of its own, so that finishing an update does not hand out its blocks again.
-        start = functools.partial(self._pack, self._job, 0, 0, offset, 0, *self._where, *rates)
-        return start, self._alone or threads.call(self._work, self._address, self._threads)
+        start = functools.partial(self._set_job, self._job, _START, 0, rounding.offset(seed), 0, *rates)
+        return start, threads.call(self._work, self._address, self._blocks)
+
+    def run(self, rates: Sequence[float], seed: int, done: list[object]) -> None:
+        if not done:
+            self._set_job(self._job, _START, 0, rounding.offset(seed) if self._rounds else 0, 0, *rates)
+            done.append(None)
+        threads.call(self._work, self._address, self._blocks)()  # Again, it finds no block left.
 
     def suspects(self) -> list[int]:
         """The pairs whose source has a NaN or an infinity."""
         self._job[_NEXT_BLOCK], self._job[_SCANS] = 0, 1
         self._suspects.fill(0)
-        threads.call(self._work, self._address, self._threads)()
+        threads.call(self._work, self._address, self._blocks)()
         return self._suspects.nonzero()[0].tolist()
 
 
@@ -91,7 +93,7 @@ def _compiled(target_dtype: torch.dtype, source_dtype: torch.dtype) -> Any:
         total, row = table[-1, _END], 0
         last = (total - 1) // BLOCK
         while True:
-            block = _claim(address)
+            block = _claim(job[_NEXT_BLOCK:].ctypes.data)
             if block > last:
                 break
             # A scan goes backwards, so that it ends with what the update reads first in cache.
@@ -239,6 +241,6 @@ def _claim(context: Any, address: Any) -> Any:
 
     def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
         word = ir.IntType(64)
-        return builder.atomic_rmw("add", builder.bitcast(args[0], word.as_pointer()), word(1), "monotonic")
+        return builder.atomic_rmw("add", builder.inttoptr(args[0], word.as_pointer()), word(1), "monotonic")
 
-    return types.int64(types.voidptr), generate
+    return types.int64(types.uintp), generate

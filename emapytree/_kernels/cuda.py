@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from . import rounding
-from .pairs import Pair, Step, addresses, table_row
+from .pairs import Pair, Step, addresses, make, table_row
 
 BLOCK = 2**11  # Elements per program.
 BLOCKS_PER_ROW = 2**4
@@ -76,6 +76,9 @@ class Fused:
         starts = range(0, len(rates), AVERAGES_PER_LAUNCH)
         shares = (rates[start : start + AVERAGES_PER_LAUNCH] for start in starts)
         return [functools.partial(self._launch, table, share, seed) for table, share in zip(self._tables, shares)]
+
+    def run(self, rates: Sequence[float], seed: int, done: list[object]) -> None:
+        make(self.steps(rates, seed), done)
 
     def _launch(self, table: torch.Tensor, rates: Sequence[float], seed: int) -> None:
         # Triton would round a Python float to float32, so rates travel as their bits. Those of 0 would be an int32.

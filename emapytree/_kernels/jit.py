@@ -1,4 +1,4 @@
-"""Compile a function to a C entry point with Numba, cached on disk."""
+"""Compile a function with Numba, cached on disk."""
 
 import zlib
 from collections.abc import Callable
@@ -15,12 +15,22 @@ _HELPERS = zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for n
 
 
 def compile_c(function: Callable[..., Any], signature: str, variant: str = "") -> Any:
+    """For any thread to call through a pointer."""
+    return _cached(numba.cfunc, function, signature, variant)
+
+
+def compile_builtin(function: Callable[..., Any], signature: str) -> Any:
+    """For Python to call, at less cost than through ctypes. It keeps the interpreter lock."""
+    return _cached(numba.njit, function, signature, "").get_overload(signature)
+
+
+def _cached(compiler: Any, function: Callable[..., Any], signature: str, variant: str) -> Any:
     # Each variant gets its own cache files: two processes that add to one index can cross their entries.
     function.__qualname__ = f"{function.__name__}{variant}_{_HELPERS:08x}"
     try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+        return compiler(signature, cache=True, error_model="numpy")(function)
     except (RuntimeError, OSError, EOFError):  # There is nowhere to write the cache, or it is damaged.
-        return numba.cfunc(signature, error_model="numpy")(function)
+        return compiler(signature, error_model="numpy")(function)
 
 
 @intrinsic

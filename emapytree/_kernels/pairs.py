@@ -33,7 +33,8 @@ class Kernel(Protocol):
     Every kernel computes `a += rate * (b - clamp(a))`, where `clamp` limits to the finite range. For
     finite values that is a lerp. An infinite `a` stays so, where a lerp would take inf - inf.
 
-    A kernel may also have `suspects()`, which lists its pairs whose source is not finite.
+    A kernel may also have `suspects()`, which lists its pairs whose source is not finite, and `run(rates, seed, done)`,
+    a quicker `make(steps(rates, seed), done)` that needs no inference mode.
     """
 
     name: str

@@ -16,13 +16,16 @@ import torch
 from .._base import torch_private
 from .._base.interrupts import despite_interrupts
 
+_SHARES_TO_WAKE = 4  # For fewer, waking threads that will find nothing to do costs more than it saves.
+_SHARES_TO_START = 8  # What a new thread must find to do.
+
 
 def _find_team() -> Any:
     try:
         start = torch_private.library().GOMP_parallel
     except (OSError, AttributeError):
         return None
-    start.argtypes, start.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    start.restype = None  # Without `argtypes` a call is quicker, and it is given only pointers and small integers.
     return start
 
 
@@ -37,15 +40,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_team)
 
 
-def call(work: Callable[[Any], None], job: ctypes.c_void_p, most: int) -> Callable[[], None]:
-    """A call of `work(job)` at once from up to `most` threads, which share the job out among themselves."""
-    count = torch.get_num_threads() if most > 1 else 1
-    if count == 1:
-        return functools.partial(work, job)
-    if _team is not None:
+def call(work: Any, job: ctypes.c_void_p, shares: int) -> Callable[[], None]:
+    """A call of `work(job)` at once from several threads, which share the job out among themselves.
+
+    `shares` is how many threads the job could keep busy.
+    """
+    count = torch.get_num_threads()
+    if _team is not None and count > 1 and (shares >= count or shares >= _SHARES_TO_WAKE):
         # Always the whole team: a smaller one would end the other threads.
         return functools.partial(_team, work, job, count, 0)
-    return functools.partial(_on_new_threads, work, job, min(count, most // 8))
+    if _team is None and count > 1 and shares >= 2 * _SHARES_TO_START:
+        return functools.partial(_on_new_threads, work, job, min(count, shares // _SHARES_TO_START))
+    return functools.partial(work, job)
 
 
 def _on_new_threads(work: Callable[[Any], None], job: ctypes.c_void_p, count: int) -> None:

@@ -39,7 +39,8 @@ class Clock:
             return t, 0, 0
         if step == self.applied_at:
             return t, max(1, min(self.gap, t)), max(1, self.updates)
-        return t, min(step - self.applied_at, t), self.updates + 1
+        gap = step - self.applied_at
+        return t, gap if gap < t else t, self.updates + 1
 
     def jump_to(self, step: int, warm_up: int, update_every: int) -> None:
         """Stand where a run with these settings does after `step` steps."""

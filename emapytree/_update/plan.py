@@ -58,7 +58,7 @@ class Plan:
         self._work: Pass | None = None
         self._work_is_bound, self._unchanged = False, 0
         self._mirrors: Mapping[Slot, Tensor] | None = None
-        self._guard = self._new_guard()
+        self.guard = self._new_guard()
 
     def _new_guard(self) -> Guard | None:
         walks = [self.walk, *self._other_walks]
@@ -67,11 +67,11 @@ class Plan:
         return None
 
     def is_valid(self) -> bool:
-        return self._guard is not None and self._guard.is_valid()
+        return self.guard is not None and self.guard.is_valid()
 
     def rebind(self, tree: Any) -> bool:
         """Read this tree from now on, if only its leaves' identities and addresses differ from the last one's."""
-        layout, self._guard = self._layout, None
+        layout, self.guard = self._layout, None
         found = layout.leaves_of(tree) if layout else None
         if layout is None or found is None:
             return False
@@ -84,7 +84,7 @@ class Plan:
             self.frozen = [self.unstored[path] for path in self._store.frozen if path in self.unstored]
         self._unchanged = self._unchanged + 1 if is_same else 0
         if self._unchanged >= _CALLS_TO_GUARD and self.reusable:
-            self._guard, self._unchanged = self._new_guard(), 0
+            self.guard, self._unchanged = self._new_guard(), 0
         return True
 
     @property
@@ -96,7 +96,7 @@ class Plan:
     @property
     def targets(self) -> Targets:
         if self._targets is None:
-            self._targets, self._guard = Targets(self.walk, self._store), self._guard or self._new_guard()
+            self._targets, self.guard = Targets(self.walk, self._store), self.guard or self._new_guard()
         return self._targets
 
     def work(self, mirrors: Mapping[Slot, Tensor]) -> Pass:

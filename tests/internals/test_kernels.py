@@ -52,7 +52,7 @@ def test_the_kernel_writes_nothing_outside_its_leaves():
 
 
 def test_the_plan_is_checked_by_compiled_code():
-    assert started(nn.Linear(1, 1))._engine.plan._guard._probe
+    assert started(nn.Linear(1, 1))._engine.plan.guard._probe
 
 
 @pytest.mark.parametrize("team", [True, False])
