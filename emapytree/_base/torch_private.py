@@ -5,6 +5,7 @@ Only `Average`'s overrides of `_apply`, `_save_to_state_dict` and `_load_from_st
 
 import contextlib
 import ctypes
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -58,6 +59,13 @@ def version(tensor: Tensor) -> int:
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(_VERSION, tensors))
+
+
+def form_check(tensors: Iterable[Tensor]) -> Callable[[], bool]:
+    """True only while each has the dtype, shape and strides that it has now. A mode such as autocast gives False."""
+    distinct = {id(tensor): tensor for tensor in tensors}.values()
+    guards = torch._C._dynamo.guards.TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return functools.partial(guards.check, *distinct)
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -2,19 +2,18 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
-from operator import attrgetter, eq, is_
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _kernels
-from .._base import torch_private
 from .._tree import containers, leaves, sharding
 from .._tree.walk import Walk
+from . import plain
 
-_DTYPE, _LAYOUT = attrgetter("dtype"), attrgetter("layout")
+_LAYOUT = attrgetter("layout")
 
 
 class Guard:
@@ -46,22 +45,15 @@ class Guard:
         adapters = [(adapter, adapter.fingerprint()) for walk in walks for adapter in walk.adapters]
         self._adapters = [(adapter, before) for adapter, before in adapters if before is not None]
         self._private = list(private)
-        self._probe: Any = None
-        if probe := _compiled():
-            self._probe = probe.Probe(self._entries, self._dicts, self._tensors, self._private)
-            if not (self._sequences or self._nodes or self._wrappers):
-                vars(self)["is_valid"] = self._probe.is_valid  # Nothing is left for Python to check.
-        else:
-            self._storages = list(map(Tensor.untyped_storage, self._private))
-            self.record()
+        probe = _compiled()
+        kind = probe.Probe if probe else plain.QuickProbe if _usable(plain.QuickProbe) else plain.Probe
+        self._probe = kind(self._entries, self._dicts, self._tensors, self._private)
+        if not (self._sequences or self._nodes or self._wrappers or self._adapters):
+            vars(self)["is_valid"] = self._probe.is_valid  # Nothing else is left to check.
 
     def record(self) -> None:
         """Accept the memory that the tensors have now. None may have gained or lost a dimension."""
-        if self._probe:
-            self._probe.record()
-        else:
-            with torch_private.without_subclasses():
-                self._recorded = list(self._measures())
+        self._probe.record()
         self._fingerprints = list(map(leaves.fingerprint, self._wrappers))
 
     def is_valid(self) -> bool:
@@ -76,30 +68,7 @@ class Guard:
             return False
         if self._adapters and any(adapter.fingerprint() != before for adapter, before in self._adapters):
             return False
-        if self._probe:
-            return bool(self._probe.is_valid())
-        dicts, keys, values = self._entries
-        try:
-            with torch_private.without_subclasses():
-                same_objects = all(map(is_, map(dict.__getitem__, dicts, keys), values))
-                return same_objects and all(map(eq, self._measures(), self._recorded))
-        except (KeyError, RuntimeError):  # A key is gone, or a tensor has become one without strides.
-            return False
-
-    def _measures(self) -> Iterable[Any]:
-        """Lazy and a tensor at a time, which keeps the cache warm and the garbage collector quiet."""
-        tensors, storage = self._tensors, torch.UntypedStorage
-        return chain(
-            map(len, self._dicts),
-            zip(
-                map(Tensor.data_ptr, tensors),
-                map(storage.nbytes, map(Tensor.untyped_storage, tensors)),
-                map(Tensor.size, tensors),
-                map(Tensor.stride, tensors),
-                map(_DTYPE, tensors),
-            ),
-            zip(map(Tensor.data_ptr, self._private), map(storage.nbytes, self._storages)),
-        )
+        return bool(self._probe.is_valid())
 
 
 def likeness(values: list[Any]) -> Any:
@@ -118,16 +87,17 @@ def are_plain(values: list[Any]) -> bool:
 
 def _compiled() -> Any:
     probe = _kernels.compiled("_guard.probe", "numba")
-    return probe if probe and _usable(probe) else None
+    return probe if probe and _usable(probe.Probe) else None
 
 
 @functools.cache
-def _usable(probe: Any) -> bool:
-    """Whether the compiled check works with this build of torch: it must notice each kind of change."""
+def _usable(kind: Any) -> bool:
+    """Whether a kind of probe works with this build of torch: it must notice each kind of change."""
     changes: list[Callable[[dict[str, Any]], object]] = [
         lambda tree: tree.update(w=None),
         lambda tree: tree.update(other=None),
         lambda tree: tree["w"].t_(),
+        lambda tree: tree["w"].as_strided_((1, 2), (2, 1)),
         lambda tree: setattr(tree["w"], "data", tree["w"].clone()),
         lambda tree: setattr(tree["w"], "data", tree["w"].view(torch.int32)),
     ]
@@ -135,11 +105,11 @@ def _usable(probe: Any) -> bool:
         for change in changes:
             tensor = torch.zeros(2, 2, dtype=torch.float32, device="cpu")
             tree, keep = {"w": tensor}, tensor.detach()
-            check = probe.Probe([[tree], ["w"], [tensor]], [tree], [tensor], [keep])
+            check = kind([[tree], ["w"], [tensor]], [tree], [tensor], [keep])
             was_valid = check.is_valid()
             change(tree)
             if not was_valid or check.is_valid():
                 return False
-    except Exception:  # The check in Python gives the same answers, only more slowly.
+    except Exception:  # The plain probe gives the same answers, only more slowly.
         return False
     return True

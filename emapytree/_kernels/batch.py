@@ -10,11 +10,11 @@ from torch import Tensor
 
 from .._base import memory
 from .._base.copies import copier
+from .finite import Finite
 from .pairs import Pair
 
 CPU_ELEMENTS = 2**19  # So that what one operation has touched is still in cache for the next.
 DEVICE_BYTES = 240 * 2**20  # Of temporaries. On a device it is the number of operations that costs.
-_SMALL = 2**13  # Joining tensors up to this size is cheaper than a sum of each.
 
 
 class Batch:
@@ -59,18 +59,10 @@ class Batch:
         copier(flat, pieces[0])(parts, pieces)
         return parts
 
-    def is_finite(self, column: int) -> bool:
-        """True only if all of one average is finite. A sum that overflows gives False too."""
-        small, large = self._by_size[column]
-        total = torch.cat(small).sum().item() if small else 0.0
-        return sum(map(Tensor.item, map(torch.sum, large)), total) * 0 == 0
-
     @cached_property
-    def _by_size(self) -> list[tuple[list[Tensor], list[Tensor]]]:
-        def is_small(piece: Tensor) -> bool:
-            return piece.numel() <= _SMALL and piece.is_contiguous()
-
-        return [([t.view(-1) for t in ts if is_small(t)], [t for t in ts if not is_small(t)]) for ts in self.columns]
+    def is_finite(self) -> list[Finite]:
+        """For each average, the look at its pieces."""
+        return list(map(Finite, self.columns))
 
     @cached_property
     def _layout(self) -> list[tuple[torch.Size, list[int], int]]:
@@ -78,16 +70,24 @@ class Batch:
         return [(shape, strides[shape], start) for shape, start in self._spans]
 
 
-def cut(pairs: Sequence[Pair], places: Iterable[int], bytes_each: int) -> list[Batch]:
-    """The pairs at these places as batches, for work that needs so many bytes of temporaries an element."""
-    on_cpu = pairs[0].targets[0].is_cpu
-    limit = CPU_ELEMENTS if on_cpu else DEVICE_BYTES // bytes_each
+def cut(pairs: Sequence[Pair], places: Iterable[int], bytes_each: int, in_place: bool = False) -> list[Batch]:
+    """The pairs at these places as batches, for work that needs so many bytes of temporaries an element.
+
+    Work that is usually `in_place` leaves more of the CPU's cache to the pairs, and is quickest on whole tensors.
+    """
+    if not pairs[0].targets[0].is_cpu:
+        limit = DEVICE_BYTES // bytes_each
+        largest = limit // 8  # Smaller pieces leave less of each batch empty.
+    elif in_place:
+        limit, largest = 4 * CPU_ELEMENTS, 8 * CPU_ELEMENTS
+        places = sorted(places, key=lambda place: pairs[place].source.numel())  # As the store lays them out.
+    else:
+        limit = largest = CPU_ELEMENTS
     found: list[Batch] = []
     for place in places:
         pair = pairs[place]
         position = pair.position
-        # Smaller pieces leave less of each batch empty.
-        for *targets, source in memory.pieces([*pair.targets, pair.source], limit if on_cpu else limit // 8):
+        for *targets, source in memory.pieces([*pair.targets, pair.source], largest):
             if not found or found[-1].count + source.numel() > limit:
                 found.append(Batch())
             found[-1].add(place, pair.source, targets, source, position)

@@ -38,8 +38,9 @@ class Foreach:
             trusted = _trained_and_finite(pairs) if self._lerps else []
             others = sorted(set(range(len(pairs))).difference(trusted))
             bytes_each = 12 if self._rounds else 2 * target.element_size()
-            self._batches = [(batch, True) for batch in cut(pairs, trusted, bytes_each)]
-            self._batches += [(batch, False) for batch in cut(pairs, others, bytes_each)]
+            in_place = self._lerps and not self._converts
+            self._batches = [(batch, True) for batch in cut(pairs, trusted, bytes_each, in_place)]
+            self._batches += [(batch, False) for batch in cut(pairs, others, bytes_each, in_place)]
         self._largest = max(batch.count for batch, _ in self._batches)
         self._trusted = trusted
         self._whole = [list(column) for column in zip(*(pairs[place].targets for place in trusted))]
@@ -76,7 +77,7 @@ class Foreach:
             for column, (targets, rate) in enumerate(zip(batch.columns, rates)):
                 if self._rounds:
                     yield _rounded(batch, targets, sources, rate, seed, scratch)
-                elif lerps and (trusted or (self._on_cpu and batch.is_finite(column))):
+                elif lerps and (trusted or (self._on_cpu and batch.is_finite[column]())):
                     yield partial(foreach_lerp_, targets, sources, rate)
                 else:
                     yield _general(batch, targets, sources, rate, scratch(1, batch))

@@ -1,5 +1,6 @@
 """The accumulators: one per distinct leaf, matched to the live tree by path."""
 
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base import arguments, errors, memory
+from .._base.blocks import Blocks
 from .._base.errors import name
 from .._tree import leaves
 from .._tree.leaves import Spec, category
@@ -88,8 +90,10 @@ class Store:
         """Take this tree's paths and shapes. What was averaged so far is kept wherever it still has a place."""
         slots, shared, frozen = self._assign_rules(walk)
         moves = self._homes.earlier_paths(walk)
-        for slot in slots:
-            slot.tensors = self._starting_values(slot, walk, self._predecessor(slot.paths, walk, moves))
+        new = [slot.spec.shape for slot in slots if slot.rule == "average" and slot.paths[0] not in self.by_path]
+        rooms = [Blocks(new) for _ in range(self.copies)]
+        for slot in sorted(slots, key=lambda slot: math.prod(slot.spec.shape)):  # Equal sizes are read best together.
+            slot.tensors = self._starting_values(slot, walk, self._predecessor(slot.paths, walk, moves), rooms)
         self._set_slots(slots, shared=shared, frozen=frozen, _homes=Homes(walk))
 
     def changes(self, walk: Walk) -> tuple[list[str], list[str]]:
@@ -149,7 +153,7 @@ class Store:
                     return self.by_path[earlier]
         return None
 
-    def _starting_values(self, slot: Slot, walk: Walk, old: Slot | None) -> list[Tensor]:
+    def _starting_values(self, slot: Slot, walk: Walk, old: Slot | None, rooms: list[Blocks]) -> list[Tensor]:
         path = slot.paths[0]
         if old and slot.spec.sharding != old.spec.sharding:
             raise _sharded_differently(path)
@@ -160,9 +164,12 @@ class Store:
             return old.tensors
         live = leaves.as_tensor(path, walk.leaves[path]).detach()
         dtype = self._storage_dtype(slot.rule, live.dtype, old.tensors[0].dtype if old else None)
-        count = self.copies if slot.rule == "average" else 1
-        _check_device_holds(path, self.device or live.device, dtype)
-        tensors = [torch.empty_like(live, dtype=dtype, device=self.device) for _ in range(count)]
+        device = self.device or live.device
+        _check_device_holds(path, device, dtype)
+        if slot.rule == "average":
+            tensors = [room.empty_like(live, dtype, device) for room in rooms]
+        else:
+            tensors = [torch.empty_like(live, device=device)]
         for tensor in tensors:
             tensor.copy_(memory.castable(live, tensor))
         if old and len(old.spec.shape) == live.dim():

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from emapytree import _kernels
+from emapytree._guard import probe
 from emapytree._kernels import choice, cpu, staging, threads
 
 from helpers import copied, python, run, same, shift, started
@@ -52,7 +53,7 @@ def test_the_kernel_writes_nothing_outside_its_leaves():
 
 
 def test_the_plan_is_checked_by_compiled_code():
-    assert started(nn.Linear(1, 1))._engine.plan.guard._probe
+    assert type(started(nn.Linear(1, 1))._engine.plan.guard._probe) is probe.Probe
 
 
 @pytest.mark.parametrize("team", [True, False])

@@ -22,6 +22,17 @@ def test_an_unchanged_tree_is_planned_once_and_a_skipped_step_looks_at_nothing(m
     assert ema.step == 9
 
 
+def test_a_change_of_mode_is_no_change_of_the_tree(monkeypatch):
+    ema = started(net())
+    monkeypatch.setattr(Plan, "rebind", None)
+    for mode in (torch.inference_mode(), torch.no_grad(), torch.autocast("cpu")):
+        with mode:
+            ema.update()
+    ema.pytree.requires_grad_(False)
+    ema.update()
+    assert ema.step == 5
+
+
 def test_a_tree_of_the_same_shape_only_rebinds(monkeypatch):
     def tree():
         return {"a": [torch.rand(3), None], "n": np.random.rand(2), "j": jnp.asarray(np.random.rand(2)), "lr": 0.1}

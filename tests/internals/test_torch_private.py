@@ -55,6 +55,15 @@ def test_tensors():
         assert torch.is_inference_mode_enabled() and not torch.is_grad_enabled()
 
 
+def test_the_check_of_forms_takes_a_tensor_twice_and_sees_each_change():
+    for change in (lambda t: t.T, lambda t: t[:1], lambda t: t[None], lambda t: t.view(torch.int32)):
+        tensor = torch.zeros(2, 2)
+        check = torch_private.form_check([tensor, torch.zeros(1), tensor])
+        assert check()
+        tensor.data = change(tensor)
+        assert not check()
+
+
 def test_subclasses_and_operators():
     class Quiet(torch.Tensor): ...
 
