@@ -4,10 +4,12 @@ import contextlib
 import json
 import os
 import re
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -51,6 +53,40 @@ def sync(path: Path) -> None:
     """Before a rename, or a crash could leave the new name on an empty file."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def syncing(file: BinaryIO) -> Iterator[Callable[[int], None]]:
+    """`sync` a file at the end of the block, with the disk kept at work while it is written.
+
+    Gives a function to call with the number of bytes after each write.
+    """
+    due, closing, waiting = threading.Event(), threading.Event(), 0
+
+    def wrote(count: int) -> None:
+        nonlocal waiting
+        waiting += count
+        if waiting >= 2**20:
+            waiting = 0
+            due.set()
+
+    def keep_up() -> None:
+        while due.wait():
+            due.clear()
+            if closing.is_set():
+                return
+            os.fsync(file.fileno())
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            job = pool.submit(keep_up)
+            yield wrote
+        finally:
+            closing.set()
+            due.set()
+        file.flush()
+        os.fsync(file.fileno())
+        job.result()  # The system reports a failed write only once.
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

@@ -4,20 +4,19 @@ import contextlib
 import functools
 import json
 import math
-import mmap
 import os
 import struct
 import sys
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from . import dcp, files, folders, memory, unpickling
+from .source import Source
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # As the first pickle of such a file spells it.
 
@@ -25,19 +24,16 @@ _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # As the first 
 class _Origin(NamedTuple):
     """Where the bytes of a mapped storage are."""
 
-    path: Path
-    version: tuple[int, int]
+    source: Source
     offset: int
     storage: torch.UntypedStorage  # Held, so that its address is not given to another.
 
 
-def _version(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
+class _Header(NamedTuple):
+    """The start of a safetensors file, and each tensor's dtype, shape and span. None if the library must read it."""
 
-
-def _check_unchanged(origin: _Origin, descriptor: int, is_whole: bool = True) -> None:
-    if not is_whole or _version(os.fstat(descriptor)) != origin.version:
-        raise OSError(f"{origin.path} changed while it was being read. Try again once it is complete.")
+    text: bytearray
+    places: dict[str, tuple[torch.dtype, list[int], int, int] | None]
 
 
 class Reader:
@@ -51,6 +47,7 @@ class Reader:
         self._trusted = trusted
         self.paths: list[Path] = []  # Every file that was loaded.
         self._dtypes: dict[str, torch.dtype] = {}  # By their names in safetensors.
+        self._headers: dict[int, _Header] = {}  # By the size of the file.
         self._origins: dict[int, _Origin] = {}
         self._deferred: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
 
@@ -73,35 +70,14 @@ class Reader:
         if self._origin(tensor) is None:
             return tensor
         flat = torch.empty(memory.extent(tensor), dtype=tensor.dtype, device="cpu")
-        self.read_into(flat, tensor, 0)
+        self.read_into(files.raw_bytes(flat), tensor, 0)
         return flat.as_strided(tensor.shape, tensor.stride())
 
-    def read_into(self, flat: Tensor, tensor: Tensor, start: int) -> bool:
-        """Fill `flat` with a tensor's elements from `start` on, as they lie in its file. False if they are in none."""
-        if (origin := self._origin(tensor)) is None:
-            return False
-        with origin.path.open("rb") as file:
-            file.seek(origin.offset + (int(tensor.storage_offset()) + start) * tensor.element_size())
-            size = file.readinto(flat.view(torch.uint8).numpy().data)
-            _check_unchanged(origin, file.fileno(), size == flat.nbytes)
-        return True
-
-    @contextlib.contextmanager
-    def window(self, tensor: Tensor, span: slice, dtype: np.dtype[Any]) -> Iterator[np.ndarray[Any, Any] | None]:
-        """These elements without a copy, in a mapping that lasts as long as the array. None if they are in no file."""
-        if (origin := self._origin(tensor)) is None or not tensor.is_contiguous():
-            yield None
-            return
-        start = origin.offset + (int(tensor.storage_offset()) + span.start) * dtype.itemsize
-        count, skipped = span.stop - span.start, start % mmap.ALLOCATIONGRANULARITY
-        with origin.path.open("rb", buffering=0) as file:
-            _check_unchanged(origin, file.fileno())
-            size = skipped + count * dtype.itemsize
-            mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start - skipped)
-            if sys.platform == "linux":  # For reading ahead, if the file is not in memory.
-                mapped.madvise(mmap.MADV_SEQUENTIAL)
-            yield np.frombuffer(mapped, dtype, count, skipped)
-            _check_unchanged(origin, file.fileno())
+    def read_into(self, buffer: Any, tensor: Tensor, start: int) -> bool:
+        """Fill a buffer with a tensor's elements from `start` on, as they lie in a file. False if they are in none."""
+        if origin := self._origin(tensor):
+            origin.source.read_into(buffer, origin.offset + (int(tensor.storage_offset()) + start) * tensor.itemsize)
+        return origin is not None
 
     def _origin(self, tensor: Tensor) -> _Origin | None:
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
@@ -112,11 +88,11 @@ class Reader:
     def _file(self, path: Path) -> Any:
         self.paths.append(path)
         with path.open("rb") as file:
-            head, version = file.read(64), _version(os.fstat(file.fileno()))
+            head, source = file.read(64), Source(path, os.fstat(file.fileno()))
         if head[8:9] == b"{":
-            return self._safetensors(path, version)
+            return self._safetensors(path, source)
         if head.startswith(b"PK"):
-            return self._archive(path, version)
+            return self._archive(path, source)
         if head.startswith(b"\x80") and _LEGACY_MAGIC in head:  # What torch wrote before 1.6, which cannot be mapped.
             return self._whole(path)
         if head.startswith(b"\x80"):
@@ -128,30 +104,44 @@ class Reader:
         cause = f"it starts with {head[:16]!r}" if head else "it is empty"
         raise ValueError(f"{path} is not a file of torch.save or safetensors: {cause}. Check the path, or restore it.")
 
-    def _safetensors(self, path: Path, version: tuple[int, int]) -> dict[str, Tensor]:
-        """The library checks the file. Its own tensors would each keep some 40 KiB of the mapping in memory."""
-        with files.opened(path) as opened, path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(size))
-            mapped = torch.from_file(str(path), False, version[0], dtype=torch.uint8, device="cpu").numpy()
-            tensors, dtypes = {}, self._dtypes
-            for key in opened.keys():  # noqa: SIM118
-                code, shape, (start, end) = (header[key][field] for field in ("dtype", "shape", "data_offsets"))
-                if code not in dtypes:
-                    dtypes[code] = opened.get_tensor(key).dtype
-                if not 0 < math.prod(shape) * dtypes[code].itemsize == end - start or sys.byteorder != "little":
+    def _safetensors(self, path: Path, source: Source) -> dict[str, Tensor]:
+        """The library's own tensors would each keep some 40 KiB of the mapping in memory."""
+        header = self._headers.get(source.size)
+        if header is not None:  # The checkpoints of one run have the same, so it is checked and parsed once.
+            source.read_into(text := bytearray(len(header.text)), 0)
+        if header is None or text != header.text:
+            header = self._headers[source.size] = self._header(path, source)
+        mapped = torch.from_file(str(path), False, source.size, dtype=torch.uint8, device="cpu").numpy()
+        tensors = {}
+        with files.opened(path) if None in header.places.values() else contextlib.nullcontext() as opened:
+            for key, place in header.places.items():
+                if place is None:
                     tensors[key] = opened.get_tensor(key)
                     continue
-                tensors[key] = torch.frombuffer(mapped[8 + size :][start:end], dtype=dtypes[code]).view(shape)
+                dtype, shape, start, end = place
+                tensors[key] = torch.frombuffer(mapped[start:end], dtype=dtype).view(shape)
                 storage = tensors[key].untyped_storage()
-                self._origins[storage.data_ptr()] = _Origin(path, version, 8 + size + start, storage)
+                self._origins[storage.data_ptr()] = _Origin(source, start, storage)
         return tensors
+
+    def _header(self, path: Path, source: Source) -> _Header:
+        with files.opened(path) as opened:  # The library checks the file.
+            source.read_into(length := bytearray(8), 0)
+            source.read_into(text := bytearray(8 + int.from_bytes(length, "little")), 0)
+            entries, dtypes, header = json.loads(text[8:]), self._dtypes, _Header(text, {})
+            for key in opened.keys():  # noqa: SIM118
+                code, shape, (start, end) = (entries[key][field] for field in ("dtype", "shape", "data_offsets"))
+                if code not in dtypes:
+                    dtypes[code] = opened.get_tensor(key).dtype
+                is_plain = 0 < math.prod(shape) * dtypes[code].itemsize == end - start and sys.byteorder == "little"
+                header.places[key] = (dtypes[code], shape, len(text) + start, len(text) + end) if is_plain else None
+        return header
 
     def _whole(self, path: Path) -> Any:
         with path.open("rb") as file:
             return unpickling.load(file, path, self._trusted, map_location="cpu")
 
-    def _archive(self, path: Path, version: tuple[int, int]) -> Any:
+    def _archive(self, path: Path, source: Source) -> Any:
         first = _first_tensor_offset(path)
         if first is None or path.suffix == ".safetensors":  # Given such a name, torch.load believes it.
             return self._whole(path)
@@ -165,7 +155,7 @@ class Reader:
         state = unpickling.load(str(path), path, self._trusted, map_location=note, mmap=True)
         # The file is mapped in one piece, so storages lie as far apart in memory as they do in it.
         start = min((storage.data_ptr() for storage in storages), default=0) - first
-        self._origins |= {s.data_ptr(): _Origin(path, version, s.data_ptr() - start, s) for s in storages}
+        self._origins |= {s.data_ptr(): _Origin(source, s.data_ptr() - start, s) for s in storages}
         return state
 
     def _sharded(self, index: Path) -> dict[str, Tensor]:

@@ -1,9 +1,8 @@
 """The arithmetic of `average`."""
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,6 @@ from torch import Tensor
 from .._base import torch_private
 from .._base.reader import Reader
 from . import _pieces
-
-_MAPPED = 2**16  # From this many elements on, to map a piece is faster than to read it.
 
 
 class Mean:
@@ -71,36 +68,34 @@ class Mean:
         many but not all, the result is None.
         """
         mean = self._buffers.get("mean", scratch.dtype, len(scratch))
-        total = mean.numpy()
+        total, spare = mean.numpy(), scratch.numpy()
+
+        def read(tensor: Tensor, into: np.ndarray[Any, Any] = spare) -> Any:
+            if tensor.is_contiguous() and self._reader.read_into(into, tensor, span.start):
+                return into
+            return _pieces.read(tensor, span, self._reader, scratch).resolve_neg().numpy()
+
         first, second, *others = (column[index] for _, index in self._terms)
         with np.errstate(all="ignore"):
-            with self._array(first, span, scratch) as a, self._array(second, span, mean) as b:
-                same = a == b
-                count = np.count_nonzero(same)
-                if count == len(same):
-                    total[:] = a
-                elif count <= len(same) // 16:
-                    places = np.flatnonzero(same if count else same[:0])
-                    values = a[places]
-                    np.add(a, b, out=total)
-                else:
-                    return None
-            del a, b  # Which unmaps them.
+            a, b = read(first, total), read(second)
+            same = a == b
+            count = np.count_nonzero(same)
             if count == len(same):
-                return mean if all(self._equals(total, tensor, span, scratch) for tensor in others) else None
-            for tensor in others:
-                with self._array(tensor, span, scratch) as part:
-                    total += part
-                    if len(places):
-                        same = part[places] == values
-                        places, values = places[same], values[same]
+                total[:] = a
+                return mean if all((read(tensor) == total).all() for tensor in others) else None
+            if count > len(same) // 16:
+                return None
+            places = np.flatnonzero(same if count else same[:0])
+            values = a[places]
+            np.add(a, b, out=total)
+            for part in map(read, others):
+                total += part
+                if len(places):
+                    same = part[places] == values
+                    places, values = places[same], values[same]
             total /= len(self._terms)
         total[places] = values
         return mean
-
-    def _equals(self, values: np.ndarray[Any, Any], tensor: Tensor, span: slice, scratch: Tensor) -> bool:
-        with self._array(tensor, span, scratch) as part:
-            return bool((part == values).all())
 
     def _wider_sum(self, column: list[Tensor], read: Callable[..., Tensor], scratch: Tensor) -> Tensor:
         """For 16 bits. Rounding the result back restores a value that is the same in every source."""
@@ -115,15 +110,6 @@ class Mean:
             )
         np.divide(mean.numpy(), sum(share / largest for share, _ in self._terms), out=mean.numpy())
         return mean
-
-    @contextlib.contextmanager
-    def _array(self, tensor: Tensor, span: slice, scratch: Tensor) -> Iterator[np.ndarray[Any, Any]]:
-        if len(scratch) >= _MAPPED:
-            with self._reader.window(tensor, span, scratch.numpy().dtype) as window:
-                if window is not None:
-                    yield window
-                    return
-        yield _pieces.read(tensor, span, self._reader, scratch).resolve_neg().numpy()
 
     def _running_mean(self, column: list[Tensor], read: Callable[..., Tensor], scratch: Tensor) -> Tensor:
         """Which leaves a value exact if it is the same in every source."""

@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import shutil
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -35,7 +34,7 @@ def checked_target(out: str | os.PathLike[str], overwrite: bool, sources: Iterab
         folder = source.parent if source.name.endswith(folders.INDEX) else source
         # `from_pretrained` would load such a file in place of the weights that are there.
         hides = folders.is_usual(target) and os.path.realpath(folder) == os.path.realpath(target.parent)
-        if Path(os.path.realpath(source)).is_relative_to(place) or hides:
+        if hides or (os.path.lexists(target) and Path(os.path.realpath(source)).is_relative_to(place)):
             raise ValueError(f"Writing {target} would replace the source {source}. Choose another place.")
     _check_free(target, arguments.flag("overwrite", overwrite))
     return target
@@ -171,11 +170,8 @@ def _stream(path: Path, items: Mapping[str, Item]) -> None:
         offset = 8 + len(text) + header[key]["data_offsets"][0] + span.start * dtype.itemsize
         with lock:
             file.seek(offset)
-            file.write(data)
-        if sys.platform == "linux" and len(data) >= 2**20:  # Has the disk start now, and not in the final sync.
-            os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
+            wrote(file.write(data))
 
-    with path.open("wb") as file:
+    with path.open("wb") as file, files.syncing(file) as wrote:
         file.write(len(text).to_bytes(8, "little") + text)
         _pieces.compute({key: items[key] for key in keys}, put)
-    files.sync(path)

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base import torch_private
+from .._base import files, torch_private
 from .._base.reader import Reader
 
-PIECE = 2**20  # Elements: enough that the time goes to memory, not to Python.
+PIECE = 2**19  # Elements: enough that the time goes to memory, not to Python.
 _SERIAL = 2**15  # Up to this many elements, torch uses no other thread.
 _MOST_THREADS = 4
 
@@ -75,7 +75,7 @@ def can_be_cut(tensor: Tensor, reader: Reader) -> bool:
 
 def read(tensor: Tensor, span: slice, reader: Reader, scratch: Tensor) -> Tensor:
     """These elements in row-major order on the CPU: in `scratch`, which has their number, if they are in a file."""
-    if tensor.is_contiguous() and reader.read_into(scratch, tensor, span.start):
+    if tensor.is_contiguous() and reader.read_into(files.raw_bytes(scratch), tensor, span.start):
         return scratch
     return reader.read(tensor).detach().reshape(-1)[span].cpu()
 
