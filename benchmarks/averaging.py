@@ -14,14 +14,30 @@ from emapytree import checkpoints
 
 from costs import peak_growth
 from timing import duration, header, interleaved, row
+from workloads import BY_SIZE
 
-# Sources, MiB in each, their dtype and their format.
+
+def _matrices(size, dtype):
+    """So many MiB in 4 MiB matrices, with a small vector beside each."""
+    state = {}
+    for index in range(size // 4):
+        state[f"{index}.weight"] = torch.randn(1024, 4096 // dtype.itemsize).to(dtype)
+        state[f"{index}.bias"] = torch.randn(1024).to(dtype)
+    return state
+
+
+def _workload(size, dtype):
+    return BY_SIZE[size].model().to(dtype).state_dict()
+
+
+# The number of sources, their model, its size and dtype, and their format.
 CASES = [
-    (4, 16, torch.float32, "safetensors"),
-    (40, 16, torch.float32, "safetensors"),
-    (4, 160, torch.float32, "safetensors"),
-    (4, 160, torch.bfloat16, "safetensors"),
-    (4, 160, torch.float32, "pt"),
+    (4, _matrices, 16, torch.float32, "safetensors"),
+    (40, _matrices, 16, torch.float32, "safetensors"),
+    (4, _matrices, 160, torch.float32, "safetensors"),
+    (4, _matrices, 160, torch.bfloat16, "safetensors"),
+    (4, _matrices, 160, torch.float32, "pt"),
+    (8, _workload, "4.8M", torch.bfloat16, "safetensors"),
 ]
 
 
@@ -42,12 +58,8 @@ def _by_hand(paths, out):
         os.fsync(file.fileno())  # As ours does, or only one of the two would wait for the disk.
 
 
-def _sources(folder, count, size, dtype, suffix):
-    """A model of 4 MiB matrices, with a small vector beside each."""
-    state = {}
-    for index in range(size // 4):
-        state[f"{index}.weight"] = torch.randn(1024, 4096 // dtype.itemsize).to(dtype)
-        state[f"{index}.bias"] = torch.randn(1024).to(dtype)
+def _sources(folder, count, build, size, dtype, suffix):
+    state = build(size, dtype)
     paths = [f"{folder}/{index}.{suffix}" for index in range(count)]
     for path in paths:
         state = {key: value * 1.01 for key, value in state.items()}
@@ -65,12 +77,12 @@ def _peaks(paths, out):
 def averaging():
     columns = ("Sources", "Each", "Format", "emapytree", "By hand", "Peak, emapytree", "Peak, by hand")
     header("Averaging checkpoints into a file", *columns)
-    for count, size, dtype, suffix in CASES:
+    for count, build, size, dtype, suffix in CASES:
         with tempfile.TemporaryDirectory() as folder:
-            paths, out = _sources(folder, count, size, dtype, suffix), f"{folder}/mean.safetensors"
+            paths, out = _sources(folder, count, build, size, dtype, suffix), f"{folder}/mean.safetensors"
             calls = {call: lambda call=call, paths=paths, out=out: call(paths, out) for call in (_ours, _by_hand)}
-            times = map(duration, interleaved(calls, rounds=7).values())
-            each = f"{size} MiB, {str(dtype).removeprefix('torch.')}"
+            times = map(duration, interleaved(calls, rounds=15).values())
+            each = f"{size}{' MiB' * (build is _matrices)}, {str(dtype).removeprefix('torch.')}"
             row(count, each, f".{suffix}", *times, *_peaks(paths, out))
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import sys
 import threading
 
@@ -141,6 +142,28 @@ def test_large_tensors_of_which_some_values_are_frozen(tmp_path, dtype, frozen, 
     same(found, average(sources))
 
 
+@pytest.mark.parametrize("weights", [None, [1, 2, 3, 4], [-1, 1, 1, 2]])
+def test_small_tensors_that_are_summed_together_keep_their_own_values(tmp_path, monkeypatch, weights):
+    monkeypatch.setattr(_pieces, "PIECE", 64)
+    dtypes, sizes = [torch.float32, torch.bfloat16, torch.float32, torch.float64], [1, 32, 7, 0, 33, 100, 20]
+    sources = [{str(i): torch.randn(sizes[i % 7]).to(dtypes[i % 4]) for i in range(60)} for _ in range(4)]
+    frozen = {key: value for key, value in sources[0].items() if int(key) % 5 == 0}
+    sources = [dict(reversed(s.items())) | frozen if i % 2 else s | frozen for i, s in enumerate(sources)]
+    mixed = [sources[0], *written(tmp_path, sources[1:], "plain", "safetensors", "safetensors")]
+    found = load_file(average(mixed, weights, out=tmp_path / "mean.safetensors"))
+    for key, wanted in exact(sources, weights).items():
+        close({key: found[key]}, {key: wanted}, 4 * torch.finfo(found[key].dtype).eps)
+    same({key: found[key] for key in frozen}, frozen)
+
+
+def test_a_warning_names_one_small_tensor_and_not_its_neighbours():
+    first = {key: torch.full((2,), 100.0).half() for key in "abc"}
+    for value, match in ((math.nan, "mean of 'b' has NaN"), (60000, "mean of 'b' overflows")):
+        with pytest.warns(UserWarning, match=match):
+            found = average([first, first | {"b": torch.tensor([value, 101]).half()}], [-1, 2])
+        assert [found[key][1] for key in "abc"] == [100, 102, 100]
+
+
 def test_a_source_without_its_model_is_not_replaced_by_its_average():
     first, second = states(2)
     with pytest.raises(ValueError, match=r"under 'model', but sources\[1\] under 'ema'"):
@@ -254,11 +277,29 @@ def test_out_is_replaced_only_when_asked_and_complete(tmp_path, monkeypatch, nam
     with pytest.raises(FileExistsError, match="overwrite=True"):
         average(paths[:2], out=out)
     with monkeypatch.context() as patch, pytest.raises(type(failure)):
-        patch.setattr("emapytree._base.files.sync", fail)
+        patch.setattr(os, "fsync", fail)
         average(paths[:2], out=out, overwrite=True)
     assert contents() == before
     average(paths[:2], out=out, overwrite=True)
     assert contents().keys() == before.keys() and contents() != before
+
+
+def test_a_write_that_fails_in_the_background_is_not_forgotten(tmp_path, monkeypatch):
+    def fail_once(descriptor):
+        if not failed.is_set():
+            failed.set()
+            raise OSError(5, "Input/output error")
+
+    def compute_and_wait(*arguments):
+        compute(*arguments)
+        assert failed.wait(60)
+
+    failed, compute = threading.Event(), _pieces.compute
+    monkeypatch.setattr(os, "fsync", fail_once)
+    monkeypatch.setattr(_pieces, "compute", compute_and_wait)
+    with pytest.raises(OSError, match=r"Could not write.*Input/output"):
+        average([{"w": torch.ones(2**19)}] * 2, out=tmp_path / "mean.safetensors")
+    assert not list(tmp_path.iterdir())
 
 
 def test_out_never_replaces_a_source_or_a_folder_of_other_things(tmp_path):
@@ -373,8 +414,11 @@ def test_threads_give_the_same_bits_and_pass_on_an_error(tmp_path, monkeypatch, 
     assert not list(tmp_path.glob("*failed*"))
 
 
-def test_the_progress_bar(capsys):
+def test_the_progress_bar(capsys, tmp_path):
     average(states(), progress=False)
     assert not capsys.readouterr().err
     average(states())
     assert "100%" in capsys.readouterr().err
+    gpt().save_pretrained(tmp_path / "model", max_shard_size="1KB")
+    average([tmp_path / "model"] * 2, out=tmp_path / "mean")
+    assert "average: 100%" in capsys.readouterr().err.split("\r")[-1]

@@ -7,6 +7,7 @@ import gzip
 import json
 import os
 import pickle
+import sys
 import zipfile
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from safetensors.torch import save_file
 from emapytree._base.reader import Reader
 from emapytree.checkpoints import average, extract
 
-from helpers import same
+from helpers import python, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
 STATE = {"a": torch.arange(6.0).view(2, 3), "b": torch.arange(300.0).bfloat16()}
@@ -167,13 +168,45 @@ def test_a_file_that_is_replaced_while_it_is_read_is_noticed(tmp_path):
         reader.read(state["a"])
 
 
-def test_a_file_that_is_replaced_before_a_piece_is_mapped_is_noticed(tmp_path):
+@pytest.mark.parametrize("size", [0, 20_000])
+def test_a_file_that_shrinks_between_two_reads_is_noticed(tmp_path, size):
     torch.save({"w": torch.ones(9999)}, tmp_path / "last.pt")
     reader = Reader()
     tensor = reader.load(tmp_path / "last.pt")["w"]
-    os.truncate(tmp_path / "last.pt", 0)
-    with pytest.raises(OSError, match="changed while"), reader.window(tensor, slice(0, 9999), np.dtype("float32")):
-        pass
+    assert reader.read(tensor).sum() == 9999
+    os.truncate(tmp_path / "last.pt", size)
+    with pytest.raises(OSError, match="changed while"):
+        reader.read(tensor)
+
+
+def test_files_of_one_size_are_each_read_by_their_own_header(tmp_path):
+    sizes = [{"a": 2, "b": 4}, {"a": 4, "b": 2}, {"a": 4, "c": 2}, {"a": 4, "c": 2}, {"a": 2, "b": 4}]
+    states, reader = [{key: torch.rand(n) for key, n in x.items()} | {"e": torch.ones(0)} for x in sizes], Reader()
+    paths = [tmp_path / f"{index}.safetensors" for index in range(len(states))]
+    for state, path in zip(states, paths):
+        save_file(state, path)
+        same({key: reader.read(value) for key, value in reader.load(path).items()}, state)
+    assert len({path.stat().st_size for path in paths}) == 1
+    paths[0].write_bytes(paths[0].read_bytes().replace(b"F32", b"F64"))
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        reader.load(paths[0])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="lists the open files in /proc")
+def test_more_sources_than_a_process_may_have_open_and_none_stays_open(tmp_path):
+    code = """
+import os, resource, sys, torch
+from safetensors.torch import save_file
+from emapytree.checkpoints import average
+paths = [f"{sys.argv[1]}/{index}.safetensors" for index in range(301)]
+for index, path in enumerate(paths):
+    save_file({"w": torch.full((3,), float(index))}, path)
+average(paths[:2], progress=False)
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+before = len(os.listdir("/proc/self/fd"))
+print(average(paths, progress=False)["w"][0].item(), len(os.listdir("/proc/self/fd")) - before)
+"""
+    assert python(code, tmp_path) == "150.0 0"
 
 
 @pytest.mark.parametrize("legacy", [False, True])

@@ -91,7 +91,7 @@ def syncing(file: BinaryIO) -> Iterator[Callable[[int], None]]:
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """The bytes of a CPU tensor in row-major order. If it is contiguous, they are its own memory."""
-    flat = tensor.detach().resolve_conj().contiguous().view(-1)
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy().data
 
 

@@ -1,12 +1,13 @@
 """The one reader of saved tensors: torch.save, safetensors, shard indexes and distributed checkpoints."""
 
-import contextlib
 import functools
+import io
 import json
 import math
 import os
 import struct
 import sys
+import weakref
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from . import dcp, files, folders, memory, unpickling
-from .source import Source
+from .source import Source, close_all
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # As the first pickle of such a file spells it.
 
@@ -50,6 +51,8 @@ class Reader:
         self._headers: dict[int, _Header] = {}  # By the size of the file.
         self._origins: dict[int, _Origin] = {}
         self._deferred: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
+        self._handles: set[io.FileIO] = set()
+        weakref.finalize(self, close_all, self._handles)
 
     def load(self, path: Path) -> Any:
         if not path.exists():
@@ -79,6 +82,24 @@ class Reader:
             origin.source.read_into(buffer, origin.offset + (int(tensor.storage_offset()) + start) * tensor.itemsize)
         return origin is not None
 
+    def read_all_into(self, buffer: Any, tensors: list[Tensor]) -> None:
+        """Fill a buffer with contiguous tensors, end to end. Neighbours in a file are read together."""
+        into, at = memoryview(buffer).cast("B"), 0
+        runs: list[list[Any]] = []
+        follows = None  # The place in a file that would continue the last run.
+        for tensor in tensors:
+            size, origin = tensor.nbytes, self._origin(tensor)
+            if origin is None:
+                into[at : at + size], follows = files.raw_bytes(tensor.cpu()), None
+            else:
+                offset = origin.offset + int(tensor.storage_offset()) * tensor.itemsize
+                if follows != (origin.source, offset):
+                    runs.append([origin.source, offset, at, at])
+                runs[-1][3], follows = at + size, (origin.source, offset + size)
+            at += size
+        for source, offset, start, end in runs:
+            source.read_into(into[start:end], offset)
+
     def _origin(self, tensor: Tensor) -> _Origin | None:
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
         if not is_plain or not tensor.numel() or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
@@ -88,7 +109,7 @@ class Reader:
     def _file(self, path: Path) -> Any:
         self.paths.append(path)
         with path.open("rb") as file:
-            head, source = file.read(64), Source(path, os.fstat(file.fileno()))
+            head, source = file.read(64), Source(path, os.fstat(file.fileno()), self._handles)
         if head[8:9] == b"{":
             return self._safetensors(path, source)
         if head.startswith(b"PK"):
@@ -113,16 +134,16 @@ class Reader:
             header = self._headers[source.size] = self._header(path, source)
         mapped = torch.from_file(str(path), False, source.size, dtype=torch.uint8, device="cpu").numpy()
         tensors = {}
-        with files.opened(path) if None in header.places.values() else contextlib.nullcontext() as opened:
-            for key, place in header.places.items():
-                if place is None:
-                    tensors[key] = opened.get_tensor(key)
-                    continue
+        for key, place in header.places.items():
+            if place is not None:
                 dtype, shape, start, end = place
                 tensors[key] = torch.frombuffer(mapped[start:end], dtype=dtype).view(shape)
                 storage = tensors[key].untyped_storage()
                 self._origins[storage.data_ptr()] = _Origin(source, start, storage)
-        return tensors
+        if len(tensors) == len(header.places):
+            return tensors
+        with files.opened(path) as opened:
+            return {key: tensors[key] if key in tensors else opened.get_tensor(key) for key in header.places}
 
     def _header(self, path: Path, source: Source) -> _Header:
         with files.opened(path) as opened:  # The library checks the file.

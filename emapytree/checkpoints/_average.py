@@ -88,7 +88,7 @@ def average(  # type: ignore[misc]
     total = sum(column[0].nbytes for column in columns.values() if isinstance(column[0], Tensor))
     with tqdm(total=total, desc="average", unit="B", unit_scale=True, disable=not progress) as bar:
         mean = Mean(shares, reader, bar.update)
-        items = {name: mean.item(name, column) for name, column in columns.items()}
+        items = mean.items(columns)
         if target is None:
             result: dict[str, Any] | Path = _pieces.gathered(items)
         else:

@@ -31,6 +31,8 @@ class Item:
     dtype: torch.dtype
     piece: Callable[[slice], Tensor]
     can_be_cut: bool
+    # Small items are computed together. They have one `piece`, which gives them all, and this one from here on.
+    start: int | None = None
 
     @property
     def count(self) -> int:
@@ -73,11 +75,19 @@ def can_be_cut(tensor: Tensor, reader: Reader) -> bool:
     return tensor.is_contiguous() and not reader.is_deferred(tensor)
 
 
-def read(tensor: Tensor, span: slice, reader: Reader, scratch: Tensor) -> Tensor:
+def read(tensor: Any, span: slice, reader: Reader, scratch: Tensor) -> Tensor:
     """These elements in row-major order on the CPU: in `scratch`, which has their number, if they are in a file."""
-    if tensor.is_contiguous() and reader.read_into(files.raw_bytes(scratch), tensor, span.start):
+    if read_into(files.raw_bytes(scratch), tensor, span, reader):
         return scratch
     return reader.read(tensor).detach().reshape(-1)[span].cpu()
+
+
+def read_into(buffer: Any, tensor: Tensor | list[Tensor], span: slice, reader: Reader) -> bool:
+    """False if a tensor's elements do not lie in a file in that order. A list is always read, and whole."""
+    if isinstance(tensor, list):
+        reader.read_all_into(buffer, tensor)
+        return True
+    return tensor.is_contiguous() and reader.read_into(buffer, tensor, span.start)
 
 
 def copied(key: str, tensor: Tensor, dtype: torch.dtype, reader: Reader, buffers: Buffers) -> Item:
@@ -90,7 +100,7 @@ def copied(key: str, tensor: Tensor, dtype: torch.dtype, reader: Reader, buffers
 
 def compute(items: Mapping[str, Item], take: Callable[[str, slice, Tensor], Any]) -> None:
     """Give `take` every piece of every item, in any order and from several threads."""
-    jobs = ((key, span) for key, item in items.items() for span in item.spans())
+    jobs = _jobs(items)
     next_job, one_large, stop = threading.Lock(), threading.Lock(), threading.Event()
     inference = torch.is_inference_mode_enabled()
 
@@ -102,9 +112,15 @@ def compute(items: Mapping[str, Item], take: Callable[[str, slice, Tensor], Any]
                         job = next(jobs, None)
                     if job is None:
                         return
-                    key, span = job
+                    keys, span = job
                     with one_large if span.stop - span.start > PIECE else contextlib.nullcontext():
-                        take(key, span, items[key].piece(span))
+                        part = items[keys[0]].piece(span)
+                        for key in keys:
+                            start, count = items[key].start, items[key].count
+                            if start is None:
+                                take(key, span, part)
+                            else:
+                                take(key, slice(0, count), part[start : start + count])
         except BaseException:
             stop.set()
             raise
@@ -119,6 +135,13 @@ def compute(items: Mapping[str, Item], take: Callable[[str, slice, Tensor], Any]
                 helper.result()
         finally:
             stop.set()
+
+
+def _jobs(items: Mapping[str, Item]) -> Iterator[tuple[list[str], slice]]:
+    together: dict[Any, list[str]] = {}
+    for key, item in items.items():
+        together.setdefault(key if item.start is None else item.piece, []).append(key)
+    return ((keys, span) for keys in together.values() for span in items[keys[0]].spans())
 
 
 def gathered(items: Mapping[str, Any]) -> dict[str, Any]:
