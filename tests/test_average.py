@@ -109,6 +109,14 @@ def test_what_is_equal_everywhere_is_carried_exactly(tmp_path, weights, form):
     same(load_file(average([state] * 3, weights, out=tmp_path / "mean.safetensors")), state)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize("weights", [None, [1, 2, 3], [-1, 1, 2]])
+def test_the_zeros_of_a_pruned_frozen_tensor_keep_their_signs(dtype, weights):
+    frozen = (torch.randn(64) * (torch.rand(64) > 0.5)).to(dtype)
+    found = average([{"frozen": frozen, "head": torch.randn(64).to(dtype)} for _ in range(3)], weights)
+    assert torch.equal(found["frozen"].view(torch.uint8), frozen.view(torch.uint8))
+
+
 def test_infinities_and_sources_with_no_weight():
     sources = [{"w": torch.tensor(x)} for x in ([-math.inf, 1.0, 3e38], [2.0, 2.0, -3e38], [math.nan] * 3)]
     with pytest.warns(UserWarning, match=r"'w' has NaN or infinity, from 'sources\[0\]'"):
@@ -412,6 +420,32 @@ def test_threads_give_the_same_bits_and_pass_on_an_error(tmp_path, monkeypatch, 
     with pytest.raises(OSError, match="Input/output"):
         average(paths, out=tmp_path / "failed.safetensors")
     assert not list(tmp_path.glob("*failed*"))
+
+
+def test_a_job_may_outlast_the_main_thread(tmp_path):
+    code = """
+import atexit, sys, torch
+from emapytree.checkpoints import average
+torch.set_num_threads(2)
+average([{"w": torch.ones(2)}])
+atexit.register(average, [{"w": torch.full((2**21,), x)} for x in (1.0, 3.0)], out=sys.argv[1])
+"""
+    python(code, tmp_path / "mean.safetensors")
+    assert (load_file(tmp_path / "mean.safetensors")["w"] == 2).all()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
+def test_a_disk_that_fills_up_is_reported_for_each_kind_of_out(tmp_path):
+    code = """
+import resource, sys, pytest, torch
+from emapytree.checkpoints import average
+resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))
+for name in ("mean.pt", "mean.safetensors", "mean"):
+    with pytest.raises(OSError, match="Could not write.*File too large"):
+        average([{"w": torch.ones(2**21)}] * 2, out=f"{sys.argv[1]}/{name}")
+"""
+    python(code, tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_progress_bar(capsys, tmp_path):

@@ -179,6 +179,13 @@ def test_a_file_that_shrinks_between_two_reads_is_noticed(tmp_path, size):
         reader.read(tensor)
 
 
+def test_a_source_that_is_deleted_is_not_called_a_failed_write(tmp_path, monkeypatch):
+    torch.save(STATE, tmp_path / "last.pt")
+    monkeypatch.setattr("emapytree.checkpoints._average._check_entries", lambda _: (tmp_path / "last.pt").unlink())
+    with pytest.raises(OSError, match=r"^Could not read .*last\.pt: No such file"):
+        average([tmp_path / "last.pt"], out=tmp_path / "mean.safetensors")
+
+
 def test_files_of_one_size_are_each_read_by_their_own_header(tmp_path):
     sizes = [{"a": 2, "b": 4}, {"a": 4, "b": 2}, {"a": 4, "c": 2}, {"a": 4, "c": 2}, {"a": 2, "b": 4}]
     states, reader = [{key: torch.rand(n) for key, n in x.items()} | {"e": torch.ones(0)} for x in sizes], Reader()
@@ -204,7 +211,14 @@ for index, path in enumerate(paths):
 average(paths[:2], progress=False)
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 before = len(os.listdir("/proc/self/fd"))
-print(average(paths, progress=False)["w"][0].item(), len(os.listdir("/proc/self/fd")) - before)
+taken = [open(paths[0]) for _ in range(100)]
+try:
+    average(paths, out=f"{paths[0]}/mean.safetensors", progress=False)
+except OSError as error:
+    kept = error
+mean = average(paths, progress=False)["w"][0].item()
+del taken
+print(mean, len(os.listdir("/proc/self/fd")) - before)
 """
     assert python(code, tmp_path) == "150.0 0"
 

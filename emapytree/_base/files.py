@@ -4,10 +4,9 @@ import contextlib
 import json
 import os
 import re
-import threading
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -59,34 +58,35 @@ def sync(path: Path) -> None:
 def syncing(file: BinaryIO) -> Iterator[Callable[[int], None]]:
     """`sync` a file at the end of the block, with the disk kept at work while it is written.
 
-    Gives a function to call with the number of bytes after each write.
+    Gives a function to call with the number of bytes after each write, from one thread at a time.
     """
-    due, closing, waiting = threading.Event(), threading.Event(), 0
+    waiting = 0
+    job: Future[None] | None = None
 
     def wrote(count: int) -> None:
-        nonlocal waiting
+        nonlocal waiting, job
         waiting += count
-        if waiting >= 2**20:
-            waiting = 0
-            due.set()
+        if waiting >= 2**20 and (job is None or job.done()):
+            if job:
+                job.result()  # The system reports a failed write only once.
+            with contextlib.suppress(RuntimeError):  # No thread starts once Python has begun to exit.
+                job = pool.submit(keep_up)
 
     def keep_up() -> None:
-        while due.wait():
-            due.clear()
-            if closing.is_set():
-                return
+        nonlocal waiting
+        while waiting >= 2**20:
+            waiting = 0
             os.fsync(file.fileno())
 
     with ThreadPoolExecutor(1) as pool:
         try:
-            job = pool.submit(keep_up)
             yield wrote
         finally:
-            closing.set()
-            due.set()
+            waiting = 0
         file.flush()
         os.fsync(file.fileno())
-        job.result()  # The system reports a failed write only once.
+        if job:
+            job.result()
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

@@ -1,15 +1,14 @@
 """The one reader of saved tensors: torch.save, safetensors, shard indexes and distributed checkpoints."""
 
+import contextlib
 import functools
-import io
 import json
 import math
 import os
 import struct
 import sys
-import weakref
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from . import dcp, files, folders, memory, unpickling
-from .source import Source, close_all
+from .source import Source
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # As the first pickle of such a file spells it.
 
@@ -51,8 +50,7 @@ class Reader:
         self._headers: dict[int, _Header] = {}  # By the size of the file.
         self._origins: dict[int, _Origin] = {}
         self._deferred: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
-        self._handles: set[io.FileIO] = set()
-        weakref.finalize(self, close_all, self._handles)
+        self._sources: list[Source] = []
 
     def load(self, path: Path) -> Any:
         if not path.exists():
@@ -61,6 +59,17 @@ class Reader:
             inner = folders.weights(path)
             return self._distributed(path) if inner == path else self.load(inner)
         return self._sharded(path) if path.name.endswith(folders.INDEX) else self._file(path)
+
+    @contextlib.contextmanager
+    def keeping_open(self) -> Iterator[None]:
+        """For many reads of the files that have been loaded."""
+        try:
+            for source in self._sources:
+                source.keep_open()
+            yield
+        finally:
+            for source in self._sources:
+                source.close()
 
     def is_deferred(self, tensor: Tensor) -> bool:
         """Whether this is a meta tensor of ours, which can only be read whole."""
@@ -109,7 +118,8 @@ class Reader:
     def _file(self, path: Path) -> Any:
         self.paths.append(path)
         with path.open("rb") as file:
-            head, source = file.read(64), Source(path, os.fstat(file.fileno()), self._handles)
+            head, source = file.read(64), Source(path, os.fstat(file.fileno()))
+        self._sources.append(source)
         if head[8:9] == b"{":
             return self._safetensors(path, source)
         if head.startswith(b"PK"):

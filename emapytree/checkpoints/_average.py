@@ -86,7 +86,10 @@ def average(  # type: ignore[misc]
     _check_adapters([folders.model_folder(path) or path for path in paths if path])
     columns = _columns(models, reader)
     total = sum(column[0].nbytes for column in columns.values() if isinstance(column[0], Tensor))
-    with tqdm(total=total, desc="average", unit="B", unit_scale=True, disable=not progress) as bar:
+    with (
+        tqdm(total=total, desc="average", unit="B", unit_scale=True, disable=not progress) as bar,
+        reader.keeping_open(),
+    ):
         mean = Mean(shares, reader, bar.update)
         items = mean.items(columns)
         if target is None:

@@ -162,7 +162,8 @@ class Mean:
             wide = torch.complex128 if dtype.is_complex else torch.float64
         mean = self._buffers.get("mean", wide, len(scratch))
         means, in_scratch = _pieces.cut(mean), _pieces.cut(scratch)
-        widened = _pieces.cut(self._buffers.get("widened", wide, len(scratch))) if dtype != wide else ()
+        spare = self._buffers.get("widened", wide, len(scratch)) if dtype != wide else None
+        widened = () if spare is None else _pieces.cut(spare)
         (total, first), *others = self._terms
         if (part := read(column[first], scratch=scratch if widened else mean)) is not mean:
             _pieces.copy(mean, part)
@@ -172,6 +173,11 @@ class Mean:
             if widened:
                 torch_private.foreach_copy_(widened, parts)
             torch_private.foreach_lerp_(means, widened or parts, share / total)
+        if others:  # A lerp turns -0.0 into 0.0.
+            values, last = (t.resolve_conj().resolve_neg().numpy() for t in (mean, part if spare is None else spare))
+            values, last = values.view(values.real.dtype), np.ascontiguousarray(last).view(last.real.dtype)
+            if (zeros := values == 0).any():
+                np.copysign(values, last, out=values, where=zeros)
         return mean
 
     def _mean_with_infinities(self, name: str, column: list[Tensor], read: Callable[..., Tensor]) -> Tensor:

@@ -82,9 +82,7 @@ def write(target: Path, items: Mapping[str, Any], like: Path | None, overwrite: 
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         if is_pickle:
-            with partial.open("wb") as file:
-                torch.save(_pieces.gathered(items), file)
-            files.sync(partial)
+            _pickle(partial, items)
         elif target.suffix == ".safetensors":
             _stream(partial, items)
         else:
@@ -102,6 +100,18 @@ def write(target: Path, items: Mapping[str, Any], like: Path | None, overwrite: 
         if os.path.lexists(old) and not os.path.lexists(target):
             old.rename(target)
         _remove(partial)
+
+
+def _pickle(path: Path, items: Mapping[str, Any]) -> None:
+    state = _pieces.gathered(items)
+    try:
+        with path.open("wb") as file:
+            torch.save(state, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):  # torch has tried to finish the archive after a failed write.
+            raise error.__context__ from None
+        raise
+    files.sync(path)
 
 
 def _remove(path: Path) -> None:

@@ -129,7 +129,10 @@ def compute(items: Mapping[str, Item], take: Callable[[str, slice, Tensor], Any]
     count = min(torch.get_num_threads(), _MOST_THREADS) - 1 if is_large else 0
     with ThreadPoolExecutor(max(count, 1)) as pool:
         try:
-            helpers = [pool.submit(work) for _ in range(count)]
+            helpers = []
+            with contextlib.suppress(RuntimeError):  # No thread starts once Python has begun to exit.
+                for _ in range(count):
+                    helpers.append(pool.submit(work))
             work()
             for helper in helpers:
                 helper.result()
