@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 
 import pytest
 import torch
@@ -43,6 +44,23 @@ def test_an_update_is_applied_and_counted_or_neither(options):
     for ema in at_each_line(lambda: average(**options), lambda ema: ema.update()):
         assert equal(copied(ema), before) or equal(copied(ema), after)
         same(ema.view[0], ema.weights())
+
+
+def test_an_interrupt_that_threading_turns_into_an_error_still_counts_the_update(monkeypatch):
+    def start_once_badly(thread):
+        monkeypatch.undo()
+        thread.start()
+        try:
+            raise KeyboardInterrupt
+        finally:
+            threading.Lock().release()
+
+    ema, whole = average(overlap=True), average(overlap=True)
+    whole.update()
+    monkeypatch.setattr(threading.Thread, "start", start_once_badly)
+    with pytest.raises(KeyboardInterrupt):
+        ema.update()
+    same(ema, whole)
 
 
 @pytest.mark.parametrize("action", ["ema.load_state_dict(state)", "ema.reset()"])

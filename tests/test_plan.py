@@ -118,6 +118,12 @@ def test_updates_go_on_once_a_change_is_undone():
     assert ema()["w"].item() == 1
 
 
+def test_an_average_without_values_is_refused_and_not_a_crash():
+    model = net()
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(TypeError, match="FakeTensorMode"):
+        started(model)
+
+
 def test_a_store_freed_through_an_alias_is_an_error_and_not_a_crash():
     ema = planned({"w": torch.ones(1000)})
     ema.state_dict()["average/w"].untyped_storage().resize_(0)

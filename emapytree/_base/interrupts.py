@@ -1,5 +1,6 @@
 """Finish a write that Ctrl-C, or a signal handler that exits, would leave half done."""
 
+import threading
 from collections.abc import Callable
 
 # A handler may interrupt again and again. An action that raises of its own accord must not loop for ever.
@@ -12,6 +13,16 @@ def despite_interrupts(action: Callable[..., object], *arguments: object) -> Non
         action(*arguments)
     except BaseException as error:
         finish_after(error, action, *arguments)
+        raise
+
+
+def start(thread: threading.Thread) -> None:
+    """`thread.start()`, which can turn an interrupt into an error about a lock, with the thread running."""
+    try:
+        thread.start()
+    except RuntimeError as error:
+        if "unlocked lock" in str(error) and error.__context__ is not None:
+            raise error.__context__ from None
         raise
 
 

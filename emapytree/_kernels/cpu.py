@@ -53,6 +53,8 @@ class Fused:
         self._table[:, _END] = self._table[:, _END].cumsum()
         self._sources, self._suspects = self._table[:, _SOURCE], self._table[:, _SUSPECT]
         self._blocks = int(self._table[-1, _END]) // BLOCK
+        if self._blocks < threads.SHARES_TO_WAKE and max(pair.source.numel() for pair in pairs) <= threads.GRAIN:
+            self._blocks = 1  # torch would start no thread for such a tree, and one that has can hang after a fork.
         self._job = (ctypes.c_int64 * (_RATES + len(targets)))(self._table.ctypes.data, *self._table.shape)
         self._address = ctypes.c_void_p(ctypes.addressof(self._job))
         self._set_job = struct.Struct(f"3q{len(targets)}d").pack_into

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from .._base import blocks
+from . import threads
+from .threads import GRAIN
 
 _SMALL = 2**13  # Joining tensors up to this size is cheaper than a sum of each.
-_GRAIN = 2**15  # torch gives an operation one thread for each so many elements.
 
 
 class Finite:
@@ -20,22 +21,25 @@ class Finite:
         self._whole: list[Tensor] = []
         self._by_thread: list[Tensor] = []
         by_size = defaultdict(list)
-        for tensor in tensors:
-            by_size[tensor.numel() if tensor.numel() > _GRAIN else 0].append(tensor)
+        self._tensors = list(tensors)
+        for tensor in self._tensors:
+            by_size[tensor.numel() if tensor.numel() > GRAIN else 0].append(tensor)
         for size, group in by_size.items():
-            threads = min(torch.get_num_threads(), -(-size // _GRAIN))
+            parts = min(torch.get_num_threads(), -(-size // GRAIN))
             for run in blocks.joined(group):
                 if run.numel() <= _SMALL and run.is_contiguous():
                     self._small.append(run.view(-1))
-                elif threads > 1 and run.numel() > size and size % threads == 0:
+                elif parts > 1 and run.numel() > size and size % parts == 0:
                     # Each thread then reads the part of each tensor that it is about to lerp, into its own cache.
-                    self._by_thread.append(run.view(-1, threads, size // threads))
+                    self._by_thread.append(run.view(-1, parts, size // parts))
                 else:
                     self._whole.append(run)
 
     def __call__(self) -> bool:
         """True only if all are finite. A sum that overflows gives False too."""
-        summands = self._whole + [run.sum((0, 2)) for run in self._by_thread]
-        if self._small:
-            summands.append(torch.cat(self._small))
+        if threads.has_forked:  # A larger sum could wait for ever for the parent's threads.
+            summands = self._tensors
+        else:
+            summands = self._whole + [run.sum((0, 2)) for run in self._by_thread]
+            summands += [torch.cat(self._small)] if self._small else []
         return sum(map(Tensor.item, map(torch.sum, summands))) * 0 == 0

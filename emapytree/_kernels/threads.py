@@ -14,28 +14,29 @@ from typing import Any
 import torch
 
 from .._base import torch_private
-from .._base.interrupts import despite_interrupts
+from .._base.interrupts import despite_interrupts, start
 
-_SHARES_TO_WAKE = 4  # For fewer, waking threads that will find nothing to do costs more than it saves.
+GRAIN = 2**15  # torch gives an operation one thread for each so many elements.
+SHARES_TO_WAKE = 4  # For fewer, waking threads that will find nothing to do costs more than it saves.
 _SHARES_TO_START = 8  # What a new thread must find to do.
 
 
 def _find_team() -> Any:
     try:
-        start = torch_private.library().GOMP_parallel
+        parallel = torch_private.library().GOMP_parallel
     except (OSError, AttributeError):
         return None
-    start.restype = None  # Without `argtypes` a call is quicker, and it is given only pointers and small integers.
-    return start
+    parallel.restype = None  # Without `argtypes` a call is quicker, and it is given only pointers and small integers.
+    return parallel
 
 
 def _leave_team() -> None:
     """In a forked child the team's threads are gone, and OpenMP would wait for them for ever."""
-    global _team
-    _team = None
+    global _team, has_forked
+    _team, has_forked = None, True
 
 
-_team = _find_team()
+_team, has_forked = _find_team(), False
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_team)
 
@@ -46,7 +47,7 @@ def call(work: Any, job: ctypes.c_void_p, shares: int) -> Callable[[], None]:
     `shares` is how many threads the job could keep busy.
     """
     count = torch.get_num_threads()
-    if _team is not None and count > 1 and (shares >= count or shares >= _SHARES_TO_WAKE):
+    if _team is not None and count > 1 and (shares >= count or shares >= SHARES_TO_WAKE):
         # Always the whole team: a smaller one would end the other threads.
         return functools.partial(_team, work, job, count, 0)
     if _team is None and count > 1 and shares >= 2 * _SHARES_TO_START:
@@ -66,7 +67,7 @@ def _on_new_threads(work: Callable[[Any], None], job: ctypes.c_void_p, count: in
     helpers = [threading.Thread(target=take_part, args=(turn,)) for turn in turns]
     try:
         for helper in helpers:
-            helper.start()
+            start(helper)
         work(job)
         for helper in helpers:
             helper.join()

@@ -123,6 +123,8 @@ class Links:
             for path in link.paths if link.paths[0] in saved else ():
                 leaf = found.get(path)
                 if not leaves.is_array(leaf) or not leaves.has_values(path, leaf):
+                    if link.slot and _failed_to_grow(leaf, link.source):
+                        return f"{name(path)} failed to grow, so any write to it since has overwritten other averages,"
                     return f"{name(path)} was removed or emptied"
                 if link.values(leaf).shape != link.base.shape and not (link.slot and link.slot.rule == "copy"):
                     return f"{name(path)} was reshaped"
@@ -197,6 +199,11 @@ class Links:
             self._versions = torch_private.versions(self._averages)
         # The fused kernels write behind autograd's back. It must still refuse a stale backward pass.
         torch.autograd.graph.increment_version(self._shown)
+
+
+def _failed_to_grow(leaf: Any, average: Tensor) -> bool:
+    """torch gives a tensor its new shape before it finds that the storage cannot be resized."""
+    return isinstance(leaf, Tensor) and memory.same_storage(leaf, average) and not leaf.untyped_storage().resizable()
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:

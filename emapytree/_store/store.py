@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .._base import arguments, errors, memory
 from .._base.blocks import Blocks
 from .._base.errors import name
+from .._kernels import expected_name
 from .._tree import leaves
 from .._tree.leaves import Spec, category
 from .._tree.walk import Walk
@@ -91,7 +92,7 @@ class Store:
         slots, shared, frozen = self._assign_rules(walk)
         moves = self._homes.earlier_paths(walk)
         new = [slot.spec.shape for slot in slots if slot.rule == "average" and slot.paths[0] not in self.by_path]
-        rooms = [Blocks(new) for _ in range(self.copies)]
+        rooms = [Blocks(new if _gains_from_blocks(walk) else ()) for _ in range(self.copies)]
         for slot in sorted(slots, key=lambda slot: math.prod(slot.spec.shape)):  # Equal sizes are read best together.
             slot.tensors = self._starting_values(slot, walk, self._predecessor(slot.paths, walk, moves), rooms)
         self._set_slots(slots, shared=shared, frozen=frozen, _homes=Homes(walk))
@@ -170,6 +171,8 @@ class Store:
             tensors = [room.empty_like(live, dtype, device) for room in rooms]
         else:
             tensors = [torch.empty_like(live, device=device)]
+        if type(tensors[0]) is not Tensor and not leaves.has_values(path, tensors[0]):
+            raise TypeError(f"The average of {name(path)} would have no values. Build it outside FakeTensorMode.")
         for tensor in tensors:
             tensor.copy_(memory.castable(live, tensor))
         if old and len(old.spec.shape) == live.dim():
@@ -309,6 +312,14 @@ class Store:
 
 def _by_path(slots: Iterable[Slot]) -> dict[str, Slot]:
     return {path: slot for slot in slots for path in slot.paths}
+
+
+def _gains_from_blocks(walk: Walk) -> bool:
+    """Foreach sums the averages of plain tensors. A module's code may resize its own, which a block forbids."""
+    return (
+        not walk.modules
+        and expected_name(torch.empty(0, dtype=torch.float32, device="cpu"), torch.float32) == "foreach"
+    )
 
 
 def _check_device_holds(path: str, device: torch.device, dtype: torch.dtype) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base import graphs
+from .._base import graphs, interrupts
 from .._kernels import Pass, staging
 
 _CANNOT_WAIT = (
@@ -81,7 +81,7 @@ class Overlap(Inline):
 
         if job.on_host:
             thread = threading.Thread(target=self._work, args=(finish, job.first_gpu), name="emapytree")
-            thread.start()
+            interrupts.start(thread)
             self._thread = thread
         else:
             finish()

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import os
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from emapytree import PostHocEMA
 from emapytree._base import blocks
 from emapytree._kernels.finite import Finite
 
-from helpers import Reference, close, copied, run, same, shift, started, without_garbage_collector
+from helpers import Reference, close, copied, python, run, same, shift, started, without_garbage_collector
 
 SHAPES = [
     (256, 256),
@@ -40,6 +41,11 @@ def averages(ema, index=0):
     return [slot.tensors[index] for slot in ema._engine.store.slots if slot.rule == "average"]
 
 
+@pytest.fixture(autouse=True)
+def without_numba(monkeypatch):
+    monkeypatch.setenv("EMAPYTREE_KERNEL", "foreach")
+
+
 @pytest.fixture(params=[1, 2, 3])
 def threads(request):
     before = torch.get_num_threads()
@@ -49,7 +55,7 @@ def threads(request):
 
 
 def test_many_averages_are_a_few_runs_of_memory_and_each_is_aligned(tmp_path):
-    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(100)))
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(100))).state_dict()
     tracker = PostHocEMA(model, tmp_path)
     for tensors in (averages(started(model)), averages(tracker, 0), averages(tracker, 1)):
         assert [run.numel() for run in blocks.joined(tensors)] == [100 * 65 * 64]
@@ -73,7 +79,7 @@ def test_a_sum_sees_each_end_of_each_tensor_and_nothing_between(threads):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_infinities_stay_and_the_rest_matches_a_reference(kernel, threads, dtype):
+def test_infinities_stay_and_the_rest_matches_a_reference(threads, dtype):
     live, reference = tree(), Reference(0.9)
     ema = started(live, 0.9, dtype=dtype)
     reference.update(live)
@@ -86,7 +92,7 @@ def test_infinities_stay_and_the_rest_matches_a_reference(kernel, threads, dtype
 
 
 @pytest.mark.parametrize("move", ["ema.share_memory()", "ema.state_dict()['average/3'].share_memory_()"])
-def test_an_average_that_leaves_its_block_is_followed(kernel, move):
+def test_an_average_that_leaves_its_block_is_followed(move):
     ema = started(tree(), 0.9)
     run(ema, 2)
     twin = copy.deepcopy(ema)
@@ -108,6 +114,48 @@ def test_a_saved_average_holds_no_neighbour(tmp_path):
     other = started(tree())
     other.load(tmp_path / "ema.safetensors")
     same(other, copied(ema))
+
+
+def test_a_module_may_resize_its_tensors_in_the_view():
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(5)))
+    model.register_buffer("positions", torch.zeros(16))
+    ema = started(model)
+    before = ema.weights()
+    torch.arange(300.0, out=ema.ema_model.positions.resize_(300))
+    with pytest.warns(UserWarning, match="'positions' was reshaped"):
+        after = ema.weights()
+    same(after | {"positions": before["positions"]}, before)
+
+
+def test_a_resize_that_a_block_refuses_is_reported():
+    ema = started(tree())
+    with pytest.raises(RuntimeError, match="not resizable"):
+        ema.ema_pytree["2"].resize_(65)
+    with pytest.warns(UserWarning, match="'2' failed to grow.*other averages"):
+        ema.update()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize(
+    ("choice", "leaves", "before", "after"),
+    [("foreach", 20, "torch.ones(10**6).sum()", "ema.update()"), ("auto", 5, "", "torch.ones(10**6).sum()")],
+)
+def test_small_leaves_bring_no_thread_into_a_fork(choice, leaves, before, after):
+    code = f"""
+import os, signal, torch
+from helpers import started
+torch.set_num_threads(2)
+ema = started([torch.ones(128, 128) for _ in range({leaves})], 0.9)
+ema.update()
+ema.update()
+{before}
+if os.fork() == 0:
+    signal.alarm(30)
+    {after}
+    os._exit(0)
+print(os.wait()[1])
+"""
+    assert python(code, EMAPYTREE_KERNEL=choice) == "0"
 
 
 def test_a_block_lasts_as_long_as_its_last_tensor():
