@@ -134,19 +134,24 @@ def _lerp(target: Any, source: Any, mirror: Any, rate: float, position: int) -> 
 def _choose_loop(target, source, mirror, rate, position):  # type: ignore[no-untyped-def]
     real = np.float64 if target.dtype == types.float64 else np.float32
     largest, stride = np.finfo(real).max, rounding.STRIDE
+    rounds_edits = target.dtype == types.uint16
 
     def loop(target, source, mirror, rate, position):  # type: ignore[no-untyped-def]
         counter = np.uint32(position * stride)  # Stepped in 32 bits, or each vector of counters takes two.
         for i in range(len(target)):
             old = target[i]
             if mirror is not None:
-                shown = mirror[i]
-                old = old if _widen(shown) == _widen(_nearest(_widen(old), shown)) else _nearest(_widen(shown), old)
+                shown, was = mirror[i], _widen(old)
+                edit = _widen(shown)
+                is_kept = (edit == _widen(_nearest(was, shown))) & (was == was)
+                if rounds_edits and edit != edit:
+                    edit = np.float32(np.nan)
+                old = old if is_kept else _nearest(edit, old)
             value = _widen(old)
             value = _fma(real(rate), real(_widen(source[i])) - _clamp(value, largest), value)
             target[i] = new = _narrow(value, old, counter)
             if mirror is not None:
-                mirror[i] = _nearest(_widen(new), shown)
+                mirror[i] = _nearest(_widen(new), shown)  # A NaN here is a new one, or came from the mirror's type.
             counter = np.uint32(counter + stride)
 
     return loop
@@ -182,7 +187,10 @@ def _widen(context: Any, element: Any) -> Any:
 
 @intrinsic
 def _nearest(context: Any, value: Any, like: Any) -> Any:
-    """A float as an element of another's type, rounded as torch casts it: to half precision by way of float32."""
+    """A float as an element of another's type, rounded as torch casts it: to half precision by way of float32.
+
+    In bfloat16 a NaN stays one only if its lower 16 bits are 0.
+    """
 
     def generate(target: Any, b: Any, signature: Any, args: Any) -> Any:
         if isinstance(like, types.Float):
@@ -192,8 +200,7 @@ def _nearest(context: Any, value: Any, like: Any) -> Any:
             return b.bitcast(b.fptrunc(single, ir.HalfType()), half)
         bits = b.bitcast(single, word)
         to_even = b.add(b.add(bits, word(0x7FFF)), b.and_(b.lshr(bits, word(16)), word(1)))
-        rounded = b.select(b.fcmp_ordered("ord", single, single), to_even, word(0x7FC00000))
-        return b.trunc(b.lshr(rounded, word(16)), half)
+        return b.trunc(b.lshr(to_even, word(16)), half)
 
     return like(value, like), generate
 

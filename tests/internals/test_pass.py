@@ -70,6 +70,21 @@ def test_a_mirrors_edits_replace_the_average_and_it_is_written_again(store, live
     identical(joined(pair.source for pair in pairs), before)
 
 
+@pytest.mark.parametrize("store", FLOATS)
+@pytest.mark.parametrize("live", FLOATS)
+@pytest.mark.parametrize("where", ["source", "mirror", "average"])
+def test_no_bits_of_a_nan_are_rounded_into_a_number(store, live, where):
+    pair = pairs_of([torch.ones(66, dtype=live)], store, live)[0]
+    tensor = {"source": pair.source, "mirror": pair.mirror, "average": pair.targets[0]}[where]
+    bits = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))
+    tensor.fill_(math.inf)
+    bits[::3], bits[1::3], bits[2::3] = -1, torch.iinfo(bits.dtype).max, bits[2::3] + 1
+    if where == "average":
+        pair.mirror.copy_(tensor)
+    Pass([pair]).run([0.1], 0)
+    assert pair.targets[0].isnan().all() and pair.mirror.isnan().all()
+
+
 @pytest.mark.parametrize("trained", [False, True])
 @pytest.mark.parametrize("live", [torch.float32, torch.bfloat16])
 def test_new_sources_are_read_and_old_ones_freed(live, trained):
