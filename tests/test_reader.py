@@ -179,6 +179,24 @@ def test_a_file_that_shrinks_between_two_reads_is_noticed(tmp_path, size):
         reader.read(tensor)
 
 
+@pytest.mark.parametrize("out", [None, "mean.safetensors", "mean.pt"])
+def test_a_source_that_is_rewritten_between_two_pieces_gives_no_mixture(tmp_path, monkeypatch, out):
+    def read_and_rewrite(*arguments):
+        found = read_into(*arguments)
+        torch.save({"w": torch.zeros(8)}, path)
+        os.utime(path, (1, 1))
+        return found
+
+    path, read_into = tmp_path / "last.pt", Reader.read_into
+    torch.save({"w": torch.ones(8)}, path)
+    monkeypatch.setattr("emapytree.checkpoints._pieces.PIECE", 4)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(Reader, "read_into", read_and_rewrite)
+    with pytest.raises(OSError, match="changed while"):
+        average([path], out=out and tmp_path / out)
+    assert list(tmp_path.iterdir()) == [path]
+
+
 def test_a_source_that_is_deleted_is_not_called_a_failed_write(tmp_path, monkeypatch):
     torch.save(STATE, tmp_path / "last.pt")
     monkeypatch.setattr("emapytree.checkpoints._average._check_entries", lambda _: (tmp_path / "last.pt").unlink())

@@ -62,11 +62,13 @@ class Reader:
 
     @contextlib.contextmanager
     def keeping_open(self) -> Iterator[None]:
-        """For many reads of the files that have been loaded."""
+        """For many reads of the files that have been loaded. Whether those have changed is checked at the end."""
         try:
             for source in self._sources:
                 source.keep_open()
             yield
+            for source in self._sources:
+                source.check()
         finally:
             for source in self._sources:
                 source.close()

@@ -15,7 +15,8 @@ class Source:
         self._keeps_below = 0
 
     def keep_open(self) -> None:
-        """Until `close`. A descriptor's number tells how many are in use, and half are left to the process."""
+        """Until `close`. What is read meanwhile can be trusted only after a `check`."""
+        # A descriptor's number tells how many are in use, and half are left to the process.
         self._keeps_below = (os.sysconf("SC_OPEN_MAX") if os.name == "posix" else 512) // 2
 
     def close(self) -> None:
@@ -23,27 +24,37 @@ class Source:
         while self._idle:
             self._idle.pop().close()
 
-    def read_into(self, buffer: Any, offset: int) -> None:
-        try:
-            is_sound = self._read(memoryview(buffer).cast("B"), offset)
-        except OSError as error:
-            raise OSError(f"Could not read {self.path}: {error.strerror}. Check the file, and try again.") from error
-        if not is_sound:
+    def check(self) -> None:
+        for file in self._idle:
+            self._check(file)
+
+    def _check(self, file: io.FileIO, is_whole: bool = True) -> None:
+        status = os.fstat(file.fileno())
+        if not is_whole or (status.st_size, status.st_mtime_ns) != (self.size, self._time):
             raise OSError(f"{self.path} changed while it was being read. Try again once it is complete.")
 
-    def _read(self, left: memoryview, offset: int) -> bool:
+    def read_into(self, buffer: Any, offset: int) -> None:
+        try:
+            self._read(memoryview(buffer).cast("B"), offset)
+        except OSError as error:
+            if error.errno is None:  # One of ours.
+                raise
+            raise OSError(f"Could not read {self.path}: {error.strerror}. Check the file, and try again.") from error
+
+    def _read(self, left: memoryview, offset: int) -> None:
         try:
             file = self._idle.pop()
         except IndexError:
             file = io.FileIO(self.path)
+        is_kept = file.fileno() < self._keeps_below
         try:
             file.seek(offset)
             while left and (count := file.readinto(left)):
                 left = left[count:]
-            status = os.fstat(file.fileno())
-            return not left and (status.st_size, status.st_mtime_ns) == (self.size, self._time)
+            if left or not is_kept:
+                self._check(file, not left)
         finally:
-            if file.fileno() < self._keeps_below:
+            if is_kept:
                 self._idle.append(file)
             else:
                 file.close()

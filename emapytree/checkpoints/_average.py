@@ -86,17 +86,15 @@ def average(  # type: ignore[misc]
     _check_adapters([folders.model_folder(path) or path for path in paths if path])
     columns = _columns(models, reader)
     total = sum(column[0].nbytes for column in columns.values() if isinstance(column[0], Tensor))
-    with (
-        tqdm(total=total, desc="average", unit="B", unit_scale=True, disable=not progress) as bar,
-        reader.keeping_open(),
-    ):
+    with tqdm(total=total, desc="average", unit="B", unit_scale=True, disable=not progress) as bar:
         mean = Mean(shares, reader, bar.update)
         items = mean.items(columns)
         if target is None:
-            result: dict[str, Any] | Path = _pieces.gathered(items)
+            with reader.keeping_open():
+                result: dict[str, Any] | Path = _pieces.gathered(items)
         else:
             like = next(filter(None, (folders.model_folder(path) for path in paths[::-1] if path)), None)
-            _output.write(target, items, like, overwrite)
+            _output.write(target, items, reader, like, overwrite)
             result = target
     if mean.not_finite:
         culprits = [models[index].label for index in sorted(set(mean.not_finite.values()))]

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import shutil
+import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from .._base import arguments, files, folders
 from .._base.errors import names, warn
+from .._base.reader import Reader
 from . import _pieces
 from ._pieces import Item
 
@@ -73,7 +75,7 @@ def _is_side_file(path: Path) -> bool:
     return not path.name.startswith(".") and not path.name.endswith(_NOT_CARRIED)
 
 
-def write(target: Path, items: Mapping[str, Any], like: Path | None, overwrite: bool) -> None:
+def write(target: Path, items: Mapping[str, Any], reader: Reader, like: Path | None, overwrite: bool) -> None:
     """`target` appears when it is complete. A folder is laid out as `like` is, and has its side files."""
     is_pickle = target.suffix in folders.SUFFIXES and target.suffix != ".safetensors"
     if not is_pickle and (other := [key for key, x in items.items() if not isinstance(x, Item) or not _code(x.dtype)]):
@@ -81,12 +83,13 @@ def write(target: Path, items: Mapping[str, Any], like: Path | None, overwrite: 
     partial, old = files.hidden_sibling(target), files.hidden_sibling(target, "replaced")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        if is_pickle:
-            _pickle(partial, items)
-        elif target.suffix == ".safetensors":
-            _stream(partial, items)
-        else:
-            _write_folder(partial, items, like)
+        with reader.keeping_open():
+            if is_pickle:
+                _pickle(partial, items)
+            elif target.suffix == ".safetensors":
+                _stream(partial, items)
+            else:
+                _write_folder(partial, items, like)
         _check_free(target, overwrite)  # Again: the work may have taken long.
         if target.is_dir():
             target.rename(old)
@@ -181,6 +184,8 @@ def _stream(path: Path, items: Mapping[str, Item]) -> None:
         with lock:
             file.seek(offset)
             wrote(file.write(data))
+        if sys.platform == "linux" and len(data) >= 2**20:  # Sends it to the disk now, even while a sync is running.
+            os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
 
     with path.open("wb") as file, files.syncing(file) as wrote:
         file.write(len(text).to_bytes(8, "little") + text)
