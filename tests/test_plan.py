@@ -1,5 +1,6 @@
 """A tree that changes between updates is followed, or refused with nothing changed."""
 
+import collections
 import types
 
 import pytest
@@ -58,6 +59,19 @@ def test_rebinding_in_every_kind_of_container_is_followed():
         exec(change, {"tree": tree, "new": torch.tensor([8.0])})
         ema.update()
     assert [value.item() for value in ema.weights().values()] == [7, 6, 4]
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_entries_that_have_moved_within_their_dict_are_still_watched(kind):
+    tree = kind((key, torch.zeros(1)) for key in ["gone", *range(50), "a", "b"])
+    del tree["gone"]
+    ema = planned(tree)
+    for key in [*range(50), "b", "a"]:
+        tree[key] = tree.pop(key)
+    ema.update()
+    tree["b"] = tree.pop("b") + 8
+    ema.update()
+    assert {key: value.item() for key, value in ema.weights().items() if value} == {"b": 4}
 
 
 def test_reordered_and_exchanged_keys_are_matched_by_path():

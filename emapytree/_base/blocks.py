@@ -4,12 +4,13 @@ import ctypes
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _LARGEST = 2**18  # Elements. Beside the reading of a larger tensor, one more operation costs nothing.
 _LEAST_BYTES = 2**20  # Nor is anything gained on less than this in all.
-_BLOCK_BYTES = 2**23  # A block is freed with the last of its tensors.
+_BLOCK_BYTES = 2**25  # A block is freed with the last of its tensors.
 _ALIGNMENT = 64  # As torch's own allocator has it.
 
 
@@ -28,7 +29,8 @@ class Blocks:
         if not (device.type == "cpu" and type(like) is Tensor and like.numel() <= _LARGEST and 0 < size <= self._size):
             return torch.empty_like(like, dtype=dtype, device=device)
         if self._block is None or self._used + size > self._size:
-            self._block, self._used = torch.UntypedStorage(self._size, device="cpu"), 0
+            room = np.empty(self._size + _ALIGNMENT, np.uint8)  # NumPy asks for huge pages, where there are any.
+            self._block, self._used = torch.from_numpy(room[-room.ctypes.data % _ALIGNMENT :]).untyped_storage(), 0
         storage = self._block[self._used : self._used + size]
         self._used += _aligned(size)
         strides = (like if like.is_contiguous() else torch.empty_like(like, device="meta")).stride()

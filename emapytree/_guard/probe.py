@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import carray, types
+from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
@@ -21,7 +22,7 @@ from .._kernels.jit import compile_builtin, pointer, prefetch
 _STORAGE, _FORM = ("data_ptr", "storage_size"), ("dtype", "dim", "sizes", "strides")
 _GETTERS = (*_STORAGE, *_FORM, "device_type", "device_index", "storage_offset")
 _ALL = len(_GETTERS)
-_HEAD = 7 + _ALL  # Four counts, a word for answers, whether to ask for places, and the functions.
+_HEAD = 10 + _ALL  # Four counts, three words for answers, whether to ask for places, and the functions.
 _COMPARE, _RECORD, _RECORD_POINTERS = range(3)
 _FAILED = -2
 _DICT_SIZE = object.__basicsize__  # Where a dict keeps its length, as the macro PyDict_GET_SIZE knows.
@@ -67,8 +68,8 @@ def _table(
     answers = (7 if places else 4) * len(tensors) + 2 * (sum(map(Tensor.dim, tensors)) + len(private))
     return np.concatenate(
         [
-            np.array([len(entries[0]), len(dicts), len(tensors), len(private), 0, places, *functions], dtype=np.int64),
-            np.array([_ids(column) for column in entries]).T.ravel(),
+            np.array([*map(len, (entries[0], dicts, tensors, private)), 0, 0, 0, places, *functions], dtype=np.int64),
+            np.array([*map(_ids, entries), np.zeros(len(entries[0]), np.int64)]).T.ravel(),
             np.array([_ids(dicts), list(map(len, dicts))], dtype=np.int64).T.ravel(),
             _ids(tensors + private) + offset,
             np.zeros(answers, dtype=np.int64),
@@ -89,7 +90,7 @@ def _ids(objects: Sequence[Any]) -> Any:
 @functools.cache
 def _load() -> tuple[Any, list[int], int]:
     library = torch_private.library()
-    functions = [ctypes.pythonapi.PyDict_GetItem]
+    functions = [ctypes.pythonapi.PyDict_GetItem, ctypes.pythonapi.PyDict_Next]
     functions += [getattr(library, f"aoti_torch_get_{getter}") for getter in _GETTERS]
     scan = compile_builtin(_scan, "int64(int64, int64, int64)")  # So no other thread changes a dict meanwhile.
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
@@ -100,14 +101,20 @@ def _scan(address: int, length: int, mode: int) -> int:
     """1 if everything is as recorded, after noting down what `mode` asks for."""
     words = carray(pointer(address), length, np.int64)
     entries, dicts, tensors, private = words[0], words[1], words[2], words[3]
-    places, get_item, getters = words[5], words[6], words[7:_HEAD]
+    places, get_item, getters = words[7], words[8], words[10:_HEAD]
     at = _HEAD
     # The objects are scattered over the heap. Without the prefetches, most of the time goes on waiting for them.
     for _ in range(entries):
-        prefetch(words[min(at + 48, length - 1)])
-        if _call(get_item, words[at], words[at + 1]) != words[at + 2]:
+        prefetch(words[min(at + 64, length - 1)])
+        if mode == _RECORD:  # Where the entry stands in its dict: most likely soon after the last one.
+            words[at + 3] = words[at - 1] + 1 if at > _HEAD and words[at] == words[at - 4] else 0
+            for position in range(words[at + 3], words[at + 3] + 32):
+                if _stands_at(words, at, position):
+                    words[at + 3] = position
+                    break
+        if not _stands_at(words, at, words[at + 3]) and _call(get_item, (words[at], words[at + 1])) != words[at + 2]:
             return 0
-        at += 3
+        at += 4
     for _ in range(dicts):
         prefetch(words[min(at + 32, length - 1)])
         if _word(words[at] + _DICT_SIZE) != words[at + 1]:
@@ -145,10 +152,18 @@ def _scan(address: int, length: int, mode: int) -> int:
 
 
 @register_jitable
+def _stands_at(words: Any, at: int, position: int) -> Any:
+    """Whether a dict has an entry's key and value at this position, which is quicker to learn than to look it up."""
+    words[4], answers = position, np.int64(words.ctypes.data) + 32
+    found = np.int32(_call(words[9], (words[at], answers, answers + 8, answers + 16)))
+    return found != 0 and words[5] == words[at + 1] and words[6] == words[at + 2]
+
+
+@register_jitable
 def _ask(words: Any, getter: int, handle: int) -> Any:
     """The getters answer through a word of ours, and return a nonzero int32 on failure."""
     words[4] = 0
-    return _FAILED if np.int32(_call(getter, handle, np.int64(words.ctypes.data) + 32)) else words[4]
+    return _FAILED if np.int32(_call(getter, (handle, np.int64(words.ctypes.data) + 32))) else words[4]
 
 
 @register_jitable
@@ -164,11 +179,11 @@ def _word(address: int) -> Any:
 
 
 @intrinsic
-def _call(context: Any, function: Any, first: Any, second: Any) -> Any:
-    """Call the C function at an address with two word-sized arguments."""
+def _call(context: Any, function: Any, arguments: Any) -> Any:
+    """Call the C function at an address with a tuple of word-sized arguments."""
 
     def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word = ir.IntType(64)
-        return builder.call(builder.inttoptr(args[0], ir.FunctionType(word, [word] * 2).as_pointer()), args[1:])
+        kind = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * len(arguments))
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), cgutils.unpack_tuple(builder, args[1]))
 
-    return types.int64(types.int64, types.int64, types.int64), generate
+    return types.int64(types.int64, arguments), generate
