@@ -1,10 +1,11 @@
 """Small tensors side by side in host memory, so that one operation can read many of them."""
 
+import contextlib
 import ctypes
 import math
+import mmap
 from collections.abc import Iterable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,12 +30,18 @@ class Blocks:
         if not (device.type == "cpu" and type(like) is Tensor and like.numel() <= _LARGEST and 0 < size <= self._size):
             return torch.empty_like(like, dtype=dtype, device=device)
         if self._block is None or self._used + size > self._size:
-            room = np.empty(self._size + _ALIGNMENT, np.uint8)  # NumPy asks for huge pages, where there are any.
-            self._block, self._used = torch.from_numpy(room[-room.ctypes.data % _ALIGNMENT :]).untyped_storage(), 0
+            self._block, self._used = _new_block(self._size), 0
         storage = self._block[self._used : self._used + size]
         self._used += _aligned(size)
         strides = (like if like.is_contiguous() else torch.empty_like(like, device="meta")).stride()
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, like.shape, strides)
+
+
+def _new_block(size: int) -> torch.UntypedStorage:
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # Private, so that a forked child has its own.
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages, and not every build of it.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
 
 
 def joined(tensors: Iterable[Tensor]) -> list[Tensor]:
