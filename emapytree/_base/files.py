@@ -15,6 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from .interrupts import submit
+
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """A path as a user gave it, with `~` expanded."""
@@ -69,8 +71,7 @@ def syncing(file: BinaryIO) -> Iterator[Callable[[int], None]]:
         if waiting >= 2**20 and (job is None or job.done()):
             if job:
                 job.result()  # The system reports a failed write only once.
-            with contextlib.suppress(RuntimeError):  # No thread starts once Python has begun to exit.
-                job = pool.submit(keep_up)
+            job = submit(pool, keep_up)
 
     def keep_up() -> None:
         nonlocal waiting

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Executor, Future
 
 # A handler may interrupt again and again. An action that raises of its own accord must not loop for ever.
 _MOST_ATTEMPTS = 100
@@ -23,6 +24,16 @@ def start(thread: threading.Thread) -> None:
     except RuntimeError as error:
         if "unlocked lock" in str(error) and error.__context__ is not None:
             raise error.__context__ from None
+        raise
+
+
+def submit(pool: Executor, action: Callable[[], None]) -> Future[None] | None:
+    """None once Python has begun to exit, when it starts no thread."""
+    try:
+        return pool.submit(action)
+    except RuntimeError as error:
+        if "interpreter shutdown" in str(error):
+            return None
         raise
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base import files, torch_private
+from .._base.interrupts import submit
 from .._base.reader import Reader
 
 PIECE = 2**19  # Elements: enough that the time goes to memory, not to Python.
@@ -129,12 +130,9 @@ def compute(items: Mapping[str, Item], take: Callable[[str, slice, Tensor], Any]
     count = min(torch.get_num_threads(), _MOST_THREADS) - 1 if is_large else 0
     with ThreadPoolExecutor(max(count, 1)) as pool:
         try:
-            helpers = []
-            with contextlib.suppress(RuntimeError):  # No thread starts once Python has begun to exit.
-                for _ in range(count):
-                    helpers.append(pool.submit(work))
+            helpers = [submit(pool, work) for _ in range(count)]
             work()
-            for helper in helpers:
+            for helper in filter(None, helpers):
                 helper.result()
         finally:
             stop.set()
