@@ -96,8 +96,11 @@ def python(code, *arguments, timeout=240, **environment):
     return result.stdout.strip()
 
 
-def interrupted(action, line):
-    """Call `action`, with a KeyboardInterrupt at the nth line of the package that it runs. True if it got there."""
+def interrupted(action, line, every_event=False):
+    """Call `action`, with a KeyboardInterrupt at the nth line of the package that it runs. True if it got there.
+
+    With `every_event`, calls and returns count too, and so do the lines of `with` statements.
+    """
     lines, package, tracer = itertools.count(), str(ROOT / "emapytree"), sys.gettrace()
 
     def trace(frame, event, _):
@@ -105,7 +108,7 @@ def interrupted(action, line):
             return None
         # Python handles no signal between a `with` block and the call that leaves it, but it does trace there.
         leaves_block = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
-        if event == "line" and not leaves_block and next(lines) == line:
+        if (every_event or (event == "line" and not leaves_block)) and next(lines) == line:
             raise KeyboardInterrupt
         return trace
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .torch_private import has_storage, storage_id
 
 LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
+GRAIN = 2**15  # torch gives an operation one thread for each so many elements.
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -45,12 +45,16 @@ class Reader:
 
     def __init__(self, trusted: bool = False) -> None:
         self._trusted = trusted
-        self.paths: list[Path] = []  # Every file that was loaded.
         self._dtypes: dict[str, torch.dtype] = {}  # By their names in safetensors.
         self._headers: dict[int, _Header] = {}  # By the size of the file.
         self._origins: dict[int, _Origin] = {}
         self._deferred: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
         self._sources: list[Source] = []
+
+    @property
+    def paths(self) -> list[Path]:
+        """Every file that was loaded."""
+        return [source.path for source in self._sources]
 
     def load(self, path: Path) -> Any:
         if not path.exists():
@@ -118,7 +122,6 @@ class Reader:
         return self._origins.get(tensor.untyped_storage().data_ptr())
 
     def _file(self, path: Path) -> Any:
-        self.paths.append(path)
         with path.open("rb") as file:
             head, source = file.read(64), Source(path, os.fstat(file.fileno()))
         self._sources.append(source)

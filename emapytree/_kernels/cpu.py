@@ -17,6 +17,7 @@ from numba import carray, types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload, register_jitable
 
+from .._base.memory import GRAIN
 from . import rounding, threads
 from .jit import compile_c, pointer
 from .pairs import Pair, Step, addresses, table_row
@@ -53,7 +54,7 @@ class Fused:
         self._table[:, _END] = self._table[:, _END].cumsum()
         self._sources, self._suspects = self._table[:, _SOURCE], self._table[:, _SUSPECT]
         self._blocks = int(self._table[-1, _END]) // BLOCK
-        if self._blocks < threads.SHARES_TO_WAKE and max(pair.source.numel() for pair in pairs) <= threads.GRAIN:
+        if self._blocks < threads.SHARES_TO_WAKE and max(pair.source.numel() for pair in pairs) <= GRAIN:
             self._blocks = 1  # torch would start no thread for such a tree, and one that has can hang after a fork.
         self._job = (ctypes.c_int64 * (_RATES + len(targets)))(self._table.ctypes.data, *self._table.shape)
         self._address = ctypes.c_void_p(ctypes.addressof(self._job))

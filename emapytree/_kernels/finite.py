@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._base import blocks
+from .._base.memory import GRAIN
 from . import threads
-from .threads import GRAIN
 
 _SMALL = 2**13  # Joining tensors up to this size is cheaper than a sum of each.
 

@@ -16,7 +16,6 @@ import torch
 from .._base import torch_private
 from .._base.interrupts import despite_interrupts, start
 
-GRAIN = 2**15  # torch gives an operation one thread for each so many elements.
 SHARES_TO_WAKE = 4  # For fewer, waking threads that will find nothing to do costs more than it saves.
 _SHARES_TO_START = 8  # What a new thread must find to do.
 

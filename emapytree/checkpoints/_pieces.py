@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from .._base import files, torch_private
 from .._base.interrupts import submit
+from .._base.memory import GRAIN
 from .._base.reader import Reader
 
 PIECE = 2**19  # Elements: enough that the time goes to memory, not to Python.
-_SERIAL = 2**15  # Up to this many elements, torch uses no other thread.
 _MOST_THREADS = 4
 
 
@@ -58,7 +58,7 @@ class Buffers(threading.local):
 
 def cut(flat: Tensor) -> tuple[Tensor, ...]:
     """For foreach operations that stay on this thread."""
-    return tuple(flat.split(_SERIAL))
+    return tuple(flat.split(GRAIN))
 
 
 def copy(target: Tensor, source: Tensor) -> Tensor:

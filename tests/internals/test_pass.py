@@ -1,13 +1,14 @@
 """What a `Pass` promises on every kernel: mirrors, new sources, the look for NaNs, and interrupts."""
 
 import math
-import sys
 import weakref
 
 import pytest
 import torch
 
 from emapytree._kernels import Pair, Pass, batch, cpu, threads
+
+from helpers import interrupted
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 SIZES = [1, 0, 17, cpu.BLOCK + 5, 3]
@@ -164,29 +165,6 @@ def test_the_first_source_with_a_new_nan_or_infinity_is_found(live, has_run):
     assert work.find_nonfinite() == 3
 
 
-def interrupted(action, point):
-    """Raise KeyboardInterrupt at the nth line or return of the package. False if there are fewer."""
-    left = [point]
-
-    def trace(frame, event, _):
-        if "emapytree" not in frame.f_globals.get("__name__", ""):
-            return None
-        left[0] -= 1
-        if left[0] < 0:
-            raise KeyboardInterrupt
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
-
-
 @pytest.mark.parametrize("store", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("mixed", [False, True], ids=["flat", "mixed"])
 def test_an_update_interrupted_anywhere_is_finished_with_nothing_applied_twice(store, mixed, monkeypatch):
@@ -216,7 +194,7 @@ def finishes_exactly(pairs, rates):
         for tensor, values in zip(written, start):
             tensor.copy_(values)
         done = []
-        if not interrupted(lambda done=done: work.run(rates, 3, done), point):
+        if not interrupted(lambda done=done: work.run(rates, 3, done), point, every_event=True):
             return point
         work.run(rates, 3, done)
         assert all(map(torch.equal, written, expected)), point
