@@ -5,10 +5,13 @@ A release writes its fixtures once, and test_released.py makes every later one c
     PYTHONPATH=<checkout of the release> python tests/release.py tests/fixtures/release-<version>
 """
 
+import contextlib
 import importlib
 import inspect
+import io
 import json
 import pickle
+import re
 import shutil
 import sys
 import tempfile
@@ -21,7 +24,9 @@ from emapytree import EMAOptimizer, EMAPytree, PostHocEMA
 from emapytree.schedules import Constant, Debiased
 
 X = torch.linspace(-1, 1, 12).reshape(4, 3)
+SKIPPED = shutil.ignore_patterns("training_args.bin", "rng_state.pth")
 MODULES = ["", ".schedules", ".functional", ".posthoc", ".migrate", ".plot", ".lightning", ".huggingface"]
+MODULES += [".checkpoints", ".compat", ".integration"]
 
 
 def net():
@@ -67,6 +72,43 @@ def averages():
     }
 
 
+def stand_ins():
+    """Both stand-ins, each with its model, in float32 and in bfloat16."""
+    from emapytree.compat import EMA, EMAModel
+
+    found = {}
+    for name, dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16)):
+        first, second = net().to(dtype), net().to(dtype)
+        first.register_buffer("cache", torch.ones(2, dtype=dtype), persistent=False)
+        options = {"beta": 0.9, "update_after_step": 1, "update_every": 2, "ignore_names": {"1.bias"}}
+        found[f"compat-ema-{name}"] = first, EMA(first, **options)
+        found[f"compat-emamodel-{name}"] = second, EMAModel(second.parameters(), decay=0.5)
+    return found
+
+
+@torch.no_grad()
+def advance_stand_in(model, ema, steps=3):
+    for _ in range(steps):
+        for parameter in model.parameters():
+            parameter.mul_(0.75).add_(0.25)
+        ema.update() if isinstance(ema, nn.Module) else ema.step(model.parameters())
+    state = ema.state_dict() if isinstance(ema, nn.Module) else dict(enumerate(ema.shadow_params))
+    return {str(key): value.clone() for key, value in state.items()}
+
+
+def partly_frozen():
+    """Its view has a frozen layer and a non-persistent buffer."""
+    model = net()
+    model[0].requires_grad_(False)
+    model.register_buffer("cache", torch.ones(2), persistent=False)
+    return model
+
+
+def resumable():
+    """The average whose state is in `saved.safetensors` and in `dcp`."""
+    return EMAPytree(net(), beta=0.9, update_after_step=2, update_every=2)
+
+
 def fit_lightning(steps, checkpoint=None, callback=None):
     import lightning.pytorch as pl
 
@@ -99,14 +141,14 @@ class Regression(nn.Module):
         return {"loss": (self.net(x) - 1).square().mean()}
 
 
-def fit_trainer(folder, checkpoint=None, callback=None):
+def fit_trainer(folder, checkpoint=None, callback=None, **others):
     from transformers import Trainer, TrainingArguments
 
     from emapytree.huggingface import EMACallback
 
     callback = callback or EMACallback(schedule=Constant(0.5))
     options = {"optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "report_to": [], "disable_tqdm": True}
-    arguments = TrainingArguments(str(folder), max_steps=6, save_steps=3, **options)
+    arguments = TrainingArguments(str(folder), max_steps=6, save_steps=3, **options, **others)
     Trainer(Regression(), arguments, train_dataset=[{"x": row} for row in X], callbacks=[callback]).train(checkpoint)
     return callback
 
@@ -126,9 +168,54 @@ def public_names():
             found[f"{module.__name__}:{name}"] = described(value)
             for base in value.__mro__ if inspect.isclass(value) else ():
                 for member in vars(base) if base.__module__.startswith("emapytree") else ():
-                    if not member.startswith(("_", "on_")):
+                    if member == "__init__" or not member.startswith(("_", "on_")):
                         found[f"{module.__name__}:{name}.{member}"] = described(getattr(value, member))
     return found
+
+
+def flags():
+    """The options of each command."""
+    from emapytree.__main__ import main
+
+    found = {}
+    for command in ("extract", "average"):
+        with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+            main([command, "--help"])
+        found[command] = sorted(set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", printed.getvalue())))
+    return found
+
+
+def write_files(folder, expected):
+    import torch.distributed.checkpoint as dcp
+
+    ema = resumable()
+    advance(ema, 5)
+    ema.save(folder / "saved.safetensors")
+    dcp.save(ema.state_dict(), checkpoint_id=folder / "dcp")
+    expected["model of the files"] = {key: value.clone() for key, value in ema.pytree.state_dict().items()}
+    expected["files"] = advance(ema)
+
+
+def write_shipped_averages(folder, expected):
+    """What each trainer writes with `save_average=True`, and each callback as it is after training."""
+    from emapytree import huggingface, lightning
+
+    options = {"schedule": Constant(0.5), "save_average": True, "name": "slow"}
+    trainer, callback = fit_lightning(3, None, lightning.EMACallback(**options, submodule="net"))
+    trainer.save_checkpoint(folder / "save-average.ckpt")
+    trainer.save_checkpoint(folder / "save-average-weights-only.ckpt", weights_only=True)
+    del callback.log, callback.log_dict  # Lightning put them there, and they lead to its whole Trainer.
+    (folder / "lightning-callback-trained.pickle").write_bytes(pickle.dumps(callback))
+    expected["lightning-callback-trained"] = advance(callback.ema)
+    with tempfile.TemporaryDirectory() as scratch:
+        callback = fit_trainer(scratch, None, huggingface.EMACallback(**options))
+        shutil.copytree(Path(scratch) / "checkpoint-3", folder / "save-average" / "checkpoint-3", ignore=SKIPPED)
+        (folder / "huggingface-callback-trained.pickle").write_bytes(pickle.dumps(callback))
+        expected["huggingface-callback-trained"] = advance(callback.ema)
+        fit_trainer(scratch, None, huggingface.EMACallback(**options), save_only_model=True)
+        for stale in ("optimizer.pt", "scheduler.pt"):
+            (Path(scratch) / "checkpoint-6" / stale).unlink()
+        shutil.copytree(Path(scratch) / "checkpoint-6", folder / "only-model" / "checkpoint-6", ignore=SKIPPED)
 
 
 def write(folder):
@@ -146,6 +233,20 @@ def write(folder):
     (folder / "view.pickle").write_bytes(pickle.dumps(ema.ema_pytree))
     expected["view"] = {"output": ema(X)}
 
+    ema = EMAPytree(partly_frozen(), schedule=Constant(0.5), trainable_only=True)
+    advance(ema)
+    (folder / "frozen-view.pickle").write_bytes(pickle.dumps(ema.ema_pytree))
+    expected["frozen-view"] = {"output": ema(X)}
+
+    for name, pair in stand_ins().items():
+        advance_stand_in(*pair, 5)
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(pair))
+        expected[name] = advance_stand_in(*pair)
+
+    write_files(folder, expected)
+    write_shipped_averages(folder, expected)
+    (folder / "flags.json").write_text(json.dumps(flags(), indent=2) + "\n")
+
     ema = EMAPytree(special(), schedule=Constant(0.5))
     expected["special"] = advance(ema)
 
@@ -156,8 +257,7 @@ def write(folder):
     expected["lightning"] = dict(fit_lightning(6)[1].ema.state_dict())
     with tempfile.TemporaryDirectory() as scratch:
         expected["trainer"] = dict(fit_trainer(scratch).ema.state_dict())
-        skipped = shutil.ignore_patterns("training_args.bin", "rng_state.pth")
-        shutil.copytree(Path(scratch) / "checkpoint-3", folder / "checkpoint-3", ignore=skipped)
+        shutil.copytree(Path(scratch) / "checkpoint-3", folder / "checkpoint-3", ignore=SKIPPED)
     torch.save(expected, folder / "expected.pt")
     lines = [f"  {json.dumps(name)}: {json.dumps(parameters)}" for name, parameters in sorted(public_names().items())]
     (folder / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
