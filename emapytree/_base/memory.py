@@ -5,10 +5,16 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from .torch_private import has_storage, storage_id
+from .torch_private import has_storage, storage_id, without_subclasses
 
 LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 GRAIN = 2**15  # torch gives an operation one thread for each so many elements.
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """A tensor of torch's own class on the same memory, outside autograd."""
+    with without_subclasses():
+        return tensor.detach()
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.errors import names, warn
-from .._base.protection import Protection, can_protect, plain
+from .._base.memory import plain
 from .._store import defaults
 from .._store.store import Store
 from .._tree import leaves, sharding
@@ -16,6 +16,7 @@ from .._tree.walk import Walk
 from . import modes
 from .clone import clone
 from .link import unlinked
+from .protection import Protection, can_protect
 
 
 @torch.inference_mode(False)

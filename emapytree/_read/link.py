@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from .._base import memory, torch_private
-from .._base.protection import Protection, can_protect, plain
+from .._base.memory import plain
 from .._kernels import mirrors
 from .._store.store import Slot
 from .._tree import leaves
+from .protection import Protection, can_protect
 
 _HALVES = (torch.bfloat16, torch.float16)
 _NARROW = (*_HALVES, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2)

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from .._base import memory, torch_private
 from .._base.copies import copy_all
 from .._base.errors import name, names, warn
-from .._base.protection import can_protect, plain
+from .._base.memory import plain
 from .._store.store import Slot, Store, group
 from .._tree import leaves
 from .._tree.walk import Walk
 from .link import Link, unlinked
+from .protection import can_protect
 
 
 class Links:

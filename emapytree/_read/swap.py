@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from .._base import memory, torch_private
 from .._base.errors import names
-from .._base.protection import Protected, Protection, can_protect, plain
+from .._base.memory import plain
 from .._tree import leaves, sharding
 from .._tree.walk import Walk
 from . import modes
 from .link import unchanged_by_casts
+from .protection import Protected, Protection, can_protect
 from .targets import Targets
 
 # No supported way leads from a tensor to the swap that has written it. This list keeps every average, of whatever

@@ -9,11 +9,12 @@ from torch import Tensor
 from .._base import copies, memory, torch_private
 from .._base.errors import name, names
 from .._base.interrupts import despite_interrupts
-from .._base.protection import can_protect, plain
+from .._base.memory import plain
 from .._store.store import Store, group
 from .._tree import leaves, sharding
 from .._tree.walk import Walk
 from . import modes
+from .protection import can_protect
 
 
 class Targets:

@@ -11,7 +11,6 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .._base import torch_private
 from .._base.errors import name, names, warn
-from .._base.protection import Protection, can_protect
 from .._guard.guard import Guard
 from .._store.store import Store
 from .._tree import leaves
@@ -22,6 +21,7 @@ from .export import unmerged_values
 from .intercept import Intercept
 from .link import Link, unchanged_by_casts
 from .links import Links
+from .protection import Protection, can_protect
 from .view_base import NoView
 
 

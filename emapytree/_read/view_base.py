@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from .._base import torch_private
 from .._base.errors import names, warn
-from .._base.protection import Protection, can_protect
 from .._store.store import Slot, Store
 from .._store.supplied import SuppliedStore
 from .._tree import sharding
 from .._tree.walk import Walk
 from . import modes
 from .intercept import Intercept
+from .protection import Protection, can_protect
 
 
 class NoView:

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from .._base import memory, torch_private
 from .._base.errors import name
-from .._base.protection import Protected, plain
+from .._base.memory import plain
 from .containers import NAMESPACE
 from .sharding import Layout, Sharding, hidden_by, is_dtensor, layout_of, local
 
-PLAIN = (Tensor, nn.Parameter, Protected)
+# The classes whose tensors are no more than their memory. The view's copy-on-write adds its own.
+PLAIN: set[type] = {Tensor, nn.Parameter}
 CPU = torch.device("cpu")
 SHARE_IT = "To leave it out of the average, give it the rule 'share'."
 
@@ -220,7 +221,8 @@ def like(leaf: Any, tensor: Tensor) -> Any:
 
 def _as_subclass(leaf: Tensor, tensor: Tensor) -> Tensor:
     """With the leaf's attributes too: a 4-bit weight means nothing without its scales."""
-    kind = type(leaf).__bases__[-1] if isinstance(leaf, Protected) else type(leaf)
+    # The view's copy-on-write changes a tensor's class for a while, and gives it one more attribute.
+    kind = getattr(type(leaf), "unprotected_class", type(leaf))
     result: Tensor = tensor.as_subclass(kind)
     for key, value in vars(leaf).items():
         if key != "_protection":

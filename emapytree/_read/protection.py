@@ -14,8 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import graphs, memory, torch_private
-from .errors import warn
+from .._base import graphs, memory, torch_private
+from .._base.errors import warn
+from .._base.memory import plain
+from .._tree import leaves
 
 _IN_PLACE_OPERATORS = {"__setitem__"} | {
     f"__i{operator}__"
@@ -67,6 +69,9 @@ class Protected(Tensor):
 
     def _unprotected(self) -> Tensor:
         return nn.Parameter(plain(self), self.requires_grad) if isinstance(self, nn.Parameter) else plain(self)
+
+
+leaves.PLAIN.add(Protected)
 
 
 class Protection:
@@ -141,12 +146,6 @@ def can_protect(tensor: Any) -> bool:
     )
 
 
-def plain(tensor: Tensor) -> Tensor:
-    """A plain, unprotected tensor on the same memory, outside autograd."""
-    with torch_private.without_subclasses():
-        return tensor.detach()
-
-
 def _forget(protection: Any, key: int, _: Any) -> None:
     if (alive := protection()) is not None:
         alive._members.pop(key, None)
@@ -154,7 +153,9 @@ def _forget(protection: Any, key: int, _: Any) -> None:
 
 @functools.cache
 def _protected_type(kind: type) -> type:
-    return Protected if kind in (Tensor, nn.Parameter) else type(kind.__name__, (Protected, kind), {})
+    if kind in (Tensor, nn.Parameter):
+        return Protected
+    return type(kind.__name__, (Protected, kind), {"unprotected_class": kind})
 
 
 @torch_private.called_while_tracing
