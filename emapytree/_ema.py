@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from . import _settings, schedules
 from ._base import arguments, graphs
-from ._base.interrupts import despite_interrupts
 from ._engine import Engine
 from ._module import Average
 from ._read import compiled, export, swap
@@ -39,11 +38,13 @@ class EMAPytree(Average):
         pytree: The live tree. It is held by reference and read at each update.
         ema_pytree: A tree of the same shape, or a factory of one, whose tensors become the store.
         beta, inv_gamma, power, min_value: The fields of the default schedule, `schedules.InverseGamma`:
-            0.9999, 1, 2/3 and 0 unless given.
+            0.9999, 1, 2/3 and 0 unless given. `beta` is only a cap on its rising decay, which takes 31,700 steps
+            to reach 0.999. For a decay of 0.999 throughout, pass `schedule=0.999`.
         update_after_step: The warm-up, during which updates copy. 100, or 0 with a `schedule`.
         update_every: Apply one update in this many. 10, or 1 with a `schedule`.
         coerce_dtype: Allow `ema_pytree` to have other dtypes than the live tree.
-        schedule: A constant decay, a schedule from `emapytree.schedules`, or a function from the step to a decay.
+        schedule: "auto", for an average whose length grows with the run. Or a constant decay, a schedule from
+            `emapytree.schedules`, or a function from the step to a decay.
         dtype: The storage of averaged leaves. At least float32 unless given. It may be named.
         device: Keep the store here, wherever the live tree goes.
         rules: Globs on paths, each mapped to "average", "copy", "keep" or "share". The first match wins.
@@ -58,6 +59,7 @@ class EMAPytree(Average):
     on_change = _settings.Setting(lambda name, value: arguments.choice(name, value, ("raise", "adapt")))
     decay = _settings.Fixed("Assign ema.schedule, which may be a number, or call ema.update(decay=...).")
 
+    @arguments.explains_decay
     def __init__(
         self,
         pytree: Any,
@@ -70,7 +72,7 @@ class EMAPytree(Average):
         min_value: float | None = None,
         coerce_dtype: bool = False,
         *,
-        schedule: Callable[[int], float] | float | None = None,
+        schedule: schedules._Given | None = None,
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | int | None = None,
         rules: Mapping[str, str] | None = None,
@@ -112,9 +114,23 @@ class EMAPytree(Average):
             with self._engine.rewriting(None):
                 self._engine.store.coerce_dtype = value
         if attribute == "schedule":  # A schedule may be a module too.
-            self._engine.schedules = [schedules._checked(value)]
+            schedule = schedules._checked(value)
+            if schedule != self.schedule:
+                self._engine.track_mean_step()
+            self._engine.schedules = [schedule]
         else:
             super().__setattr__(attribute, value)
+
+    def __getattr__(self, attribute: str) -> Any:
+        try:
+            return super().__getattr__(attribute)
+        except AttributeError:
+            if attribute.startswith("_") or hasattr(type(self), attribute):
+                raise
+        raise AttributeError(
+            f"{type(self).__name__!r} object has no attribute {attribute!r}. For that of the averaged model, write "
+            f"ema.ema_model.{attribute}."
+        )
 
     @property
     def schedule(self) -> Callable[[int], float]:
@@ -132,15 +148,26 @@ class EMAPytree(Average):
         t, n, u = clock.counts(clock.step, self.update_after_step)
         return 1.0 - schedules._rate(self.schedule, t, n, u) if t > 0 else 0.0
 
-    def _recorded_settings(self) -> dict[str, str]:
+    def _schedule_label(self, short: bool = False) -> str:
         schedule: Any = self.schedule
-        label = repr(schedule) if dataclasses.is_dataclass(schedule) else None
-        label = label or getattr(schedule, "__qualname__", type(schedule).__qualname__)
-        return {"schedule": str(label), **super()._recorded_settings()}
+        if short and schedule == schedules._AUTO:
+            return '"auto"'
+        if dataclasses.is_dataclass(schedule):
+            return repr(schedule)
+        return str(getattr(schedule, "__qualname__", type(schedule).__qualname__))
+
+    def _lag_label(self) -> str:
+        """The mean age of the averaged weights, in steps and as a share of the run."""
+        step = self._engine.read_back_counters().step
+        lag = step - self._engine.mean_step()
+        return f"{lag:.0f} ({lag / max(step, 1):.0%})"
+
+    def _recorded_settings(self) -> dict[str, str]:
+        return {"schedule": self._schedule_label(), **super()._recorded_settings()}
 
     def extra_repr(self) -> str:
-        schedule, decay = self._recorded_settings()["schedule"], self.get_current_decay()
-        return f"schedule={schedule}, decay={decay:.10g}, {super().extra_repr()}"
+        decay = self.get_current_decay()
+        return f"schedule={self._schedule_label()}, decay={decay:.10g}, lag={self._lag_label()}, {super().extra_repr()}"
 
     # Changing the average.
 
@@ -163,7 +190,7 @@ class EMAPytree(Average):
 
     def reset(self, pytree: Any = None) -> None:
         """Start again from the live values, or from this tree's, at step 0."""
-        self._copy_from(self._tree(pytree), "reset", Clock(initted=1))
+        self._copy_from(self._tree(pytree), "reset", Clock(initted=1, mean_step=0.0))
         self._engine.notices.holds_given_weights = pytree is not None and pytree is not self.pytree
 
     def restart(self) -> None:
@@ -173,6 +200,7 @@ class EMAPytree(Average):
     def copy_params_from_pytree_to_ema(self) -> None:
         """Copy the live values into the average, and leave the counters alone."""
         self._copy_from(self.pytree, "copy into the average", None)
+        self._engine.clock.mean_step = float(self._engine.clock.step)
 
     def _copy_from(self, tree: Any, action: str, clock: Clock | None) -> None:
         engine = self._engine
@@ -197,6 +225,7 @@ class EMAPytree(Average):
         with engine.reading() as store:
             values = checkpoint.check_weights(weights, store)
             clock = dataclasses.replace(engine.clock, initted=1, handed_out={})
+            clock.mean_step = float(clock.step)  # Nothing is known of their age.
         if step is not None:
             clock = Clock(initted=1)
             clock.jump_to(arguments.integer("step", step, 0), self.update_after_step, self.update_every)
@@ -211,12 +240,15 @@ class EMAPytree(Average):
         engine = self._engine
         engine.prepare_to_write("update")
         decay = self.get_current_decay() if current_decay is None else current_decay
-        rates = [1 - arguments.fraction("current_decay", decay)]
+        decay = arguments.fraction("current_decay", decay)
+        rates = [1 - decay]
         current = materialize(current_pytree)
         if getattr(self, "beta", None) == 1:
             return
         if ma_pytree is engine.view.tree:
-            engine.move(engine.plan_for(current), rates)
+            mean_step = rates[0] * engine.clock.step + decay * engine.mean_step()
+            if engine.move(engine.plan_for(current), rates):
+                engine.clock.mean_step = mean_step
             return
         # Some other tree of the caller's, which may hold the view's own leaves.
         with engine.reading():
@@ -267,25 +299,14 @@ class EMAPytree(Average):
 
         If it cannot have them back, the exception that is raised has them, as `weights`.
         """
-        engine = self._engine
-        engine.warn_if_not_averaged()
-        plan = engine.current_plan(engine.live)
-        plan.refuse_if_merged()
-        with engine.reading():
-            opened = swap.Swap(engine, plan.targets, plan.is_valid)
-        try:
-            try:
-                opened.enter()
-                yield engine.live
-            finally:
-                despite_interrupts(opened.restore)
-        finally:  # An interrupt may come just before the first attempt.
-            despite_interrupts(opened.restore)
+        self._engine.warn_before_use()
+        with self._engine.swapped() as tree:
+            yield tree
 
     def copy_to(self, pytree: Any = None, keep: float = 0.0) -> None:
         """Write `keep * live + (1 - keep) * average` into the live tree, or into this one, for good."""
         engine, keep = self._engine, arguments.fraction("keep", keep)
-        engine.warn_if_not_averaged()
+        engine.warn_before_use()
         tree = self._tree(pytree)
         try:
             plan = engine.plan_for(tree)

@@ -1,9 +1,13 @@
 """`Engine`: the one owner of an average's state. Start reading here."""
 
 import contextlib
+import copy
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from ._base import graphs
 from ._base.interrupts import despite_interrupts, finish_after
@@ -11,6 +15,7 @@ from ._kernels import Pass
 from ._read import compiled, swap
 from ._read.view import View
 from ._read.view_base import NoView, SuppliedView
+from ._store import checkpoint, lag
 from ._store.clock import Clock
 from ._store.store import Store
 from ._store.supplied import SuppliedStore
@@ -19,9 +24,9 @@ from ._tree.walk import Iterators, Walk, materialize
 from ._update import notices
 from ._update.plan import Plan
 from ._update.runners import Inline, Overlap
-from .schedules import _rate
+from .schedules import _is_formula, _rate
 
-_DERIVED = ("plan", "view", "notices", "_finalizer", "before_tracing")
+_DERIVED = ("plan", "view", "notices", "_finalizer", "before_tracing", "_settings_handed_out")
 
 
 class Engine:
@@ -46,6 +51,7 @@ class Engine:
         self.plan: Plan | None = None
         self.view = SuppliedView(self.store) if isinstance(self.store, SuppliedStore) else NoView()
         self.notices = notices.Notices()
+        self._settings_handed_out: Tensor | None = None
         self._finalizer = weakref.finalize(self, self.runner.forget)
         self.before_tracing = compiled.preparation(weakref.ref(self))
 
@@ -88,13 +94,25 @@ class Engine:
             plan = self._answer_thawing(plan)
         if plan.adapters:
             self.notices.if_merged(plan, self.store)
-        if not self.move(plan, rates, (step, n, u)):
+        mean_step = self._mean_step_after(step, rates[0], decay)
+        if not self.move(plan, rates, (step, n, u, mean_step)):
+            self.track_mean_step()
             self.clock.step = step
 
-    def move(self, plan: Plan, rates: Sequence[float], counts: tuple[int, int, int] | None = None) -> bool:
+    def _mean_step_after(self, step: int, rate: float, decay: float | None) -> float | None:
+        """The mean step once this update is applied, or None if that still follows from the settings."""
+        follows_formula = decay is None and _is_formula(self.schedules[0])
+        starts_late = step > 1 and not self.clock.initted
+        if self.clock.mean_step is None and follows_formula and not starts_late:
+            return None
+        return rate * step + (1 - rate) * self.mean_step()
+
+    def move(
+        self, plan: Plan, rates: Sequence[float], counts: tuple[int, int, int, float | None] | None = None
+    ) -> bool:
         """Move the averages toward a plan's tree, and count the step: both or neither, whatever interrupts.
 
-        `counts` are the step and its `n` and `u`. False if `on_nonfinite` had the update skipped.
+        `counts` are the step, its `n` and `u`, and the mean step. False if `on_nonfinite` had the update skipped.
         """
         clock, view = self.clock, self.view
         try:
@@ -129,7 +147,7 @@ class Engine:
         self.runner.run(work, rates, seed, done, self.view.after_update)
         clock.passes = seed + 1
         if counts:
-            clock.step, clock.gap, clock.updates = counts
+            clock.step, clock.gap, clock.updates, clock.mean_step = counts
             clock.applied_at, clock.initted = clock.step, 1
 
     # The plan.
@@ -213,7 +231,7 @@ class Engine:
     @contextlib.contextmanager
     def exporting(self) -> Iterator[tuple[Walk, Store]]:
         """`reading`, with a walk of the live tree. The store follows that tree if it can, and is given either way."""
-        self.warn_if_not_averaged()
+        self.warn_before_use()
         self.runner.wait()
         try:
             walk = self.current_plan(self.live).walk
@@ -279,7 +297,55 @@ class Engine:
             self.view = self.view.checked(keep_edits=False)
             self.store.take_back_copies()
             self._drop_derived()
+            self._read_back_mean_step()
         return self.clock
+
+    def hand_out_settings(self, settings: Tensor) -> Tensor:
+        """The tensor to put into a state. It is remembered, since a load in place writes the mean step into it."""
+        if self._settings_handed_out is None or not torch.equal(self._settings_handed_out, settings):
+            self._settings_handed_out = settings
+        return self._settings_handed_out
+
+    def _read_back_mean_step(self) -> None:
+        with checkpoint.recorded_settings({"settings": self._settings_handed_out}) as saved:
+            self.clock.mean_step = lag.saved_mean_step(saved, self.clock.step, self.timing())
+
+    # How old the average is.
+
+    def timing(self) -> lag.Timing:
+        return lag.Timing(self.schedules[0], self.update_after_step, self.update_every)
+
+    def mean_step(self) -> float:
+        if self.clock.mean_step is None:
+            return self.timing().mean_step(self.clock.step)
+        return self.clock.mean_step
+
+    def track_mean_step(self) -> None:
+        """Call before the run departs from its settings, or they change. The mean step no longer follows from them."""
+        if self.read_back_counters().initted:
+            self.clock.mean_step = self.mean_step()
+
+    # Putting the average into the live tree.
+
+    @contextlib.contextmanager
+    def swapped(self, write_average: bool = True) -> Iterator[Any]:
+        """Back the live tree up, write the average into it unless told not to, and restore it after the block."""
+        plan = self.current_plan(self.live)
+        plan.refuse_if_merged()
+        targets = plan.targets
+        if not write_average:
+            targets = copy.copy(targets)
+            vars(targets)["write_average"] = lambda: None
+        with self.reading():
+            opened = swap.Swap(self, targets, plan.is_valid)
+        try:
+            try:
+                opened.enter()
+                yield self.live
+            finally:
+                despite_interrupts(opened.restore)
+        finally:  # An interrupt may come just before the first attempt.
+            despite_interrupts(opened.restore)
 
     # The rest of the derived state.
 
@@ -298,6 +364,9 @@ class Engine:
         if not self.clock.initted:
             self.view.note_first_values(self.store)
         return self.view.current(self)
+
+    def live_devices(self) -> set[torch.device]:
+        return {slot.spec.device for slot in self.store.slots}
 
     def has_view(self) -> bool:
         return isinstance(self.view, View)
@@ -327,3 +396,13 @@ class Engine:
     def warn_if_not_averaged(self, old_copy_too: bool = True) -> None:
         warm_up = self.update_after_step if old_copy_too else 0
         notices.if_not_averaged(self.read_back_counters(), warm_up, self.update_every)
+
+    def warn_before_use(self) -> None:
+        """Say if the weights that are about to be evaluated or shipped are not yet an average, or too old a one."""
+        self.warn_if_not_averaged()
+        self.warn_if_lagging()
+
+    def warn_if_lagging(self) -> None:
+        clock = self.read_back_counters()
+        if clock.initted and not self.notices.lag_will_pass:
+            self.notices.if_lagging(self.timing(), clock.step, clock.mean_step)

@@ -35,8 +35,8 @@ class Average(nn.Module, SkippedByWalk):
 
     _metadata_keys: tuple[str, ...] = ("format_version", "settings", *COUNTERS)
 
-    update_after_step = _settings.Setting(lambda name, value: arguments.integer(name, value, 0))
-    update_every = _settings.Setting(lambda name, value: arguments.integer(name, value, 1))
+    update_after_step = _settings.TimingSetting(lambda name, value: arguments.integer(name, value, 0))
+    update_every = _settings.TimingSetting(lambda name, value: arguments.integer(name, value, 1))
     on_nonfinite = _settings.Setting(lambda name, value: arguments.choice(name, value, ("propagate", "skip", "raise")))
     step = _settings.Counter("The number of `update()` calls, as a 0-dim tensor.")
     initted = _settings.Counter("Whether the average has been updated, reset or loaded, as a 0-dim tensor.")
@@ -113,7 +113,9 @@ class Average(nn.Module, SkippedByWalk):
         engine = self._engine
         engine.adapt_if_allowed()
         with engine.reading() as store:
-            return checkpoint.save(store, engine.clock, self._recorded_settings())
+            state = checkpoint.save(store, engine.clock, self._recorded_settings())
+        state["settings"] = engine.hand_out_settings(state["settings"])
+        return state
 
     def _checked(self, state: Mapping[str, Any]) -> checkpoint.Loaded:
         if not isinstance(state, Mapping):
@@ -121,7 +123,7 @@ class Average(nn.Module, SkippedByWalk):
         swap.refuse_inside(self._engine, "load")
         self._engine.adapt_if_allowed()
         with self._engine.reading() as store:
-            return checkpoint.check(state, store, self._recorded_settings())
+            return checkpoint.check(state, store, self._recorded_settings(), self._engine.timing())
 
     def _load(self, loaded: checkpoint.Loaded) -> None:
         if loaded.changed:

@@ -37,6 +37,15 @@ class Setting(_Named):
         setattr(average._engine, self.name, self._check(self.name, value))
 
 
+class TimingSetting(Setting):
+    """A setting on which the age of the average depends."""
+
+    def __set__(self, average: Any, value: Any) -> None:
+        if self._check(self.name, value) != self.read(average):
+            average._engine.track_mean_step()
+        super().__set__(average, value)
+
+
 class _Step(Tensor):
     """The tensor `ema.step`, which diffusers' users try to call. Whatever is made from it is a plain tensor."""
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -20,13 +21,14 @@ __all__ = ["EMACallback"]
 
 FILE = "ema.safetensors"
 _AVERAGED = "model_is_averaged"  # An empty file, in a checkpoint whose model is the average.
+_TIMINGS = ("_runtime", "_per_second", "_preparation_time")  # The endings of metrics that say nothing of the weights.
 
 
 class EMACallback(integration.Callback, TrainerCallback):
     """Averages the model while it trains, evaluates with the average, and keeps it in each checkpoint.
 
-    It takes `name`, `save_average`, `validate_original_weights` and the options of `EMAPytree`. The average itself
-    is `self.ema`, once training has started.
+    It takes `name`, `save_average`, `validate_original_weights`, `compare` and the options of `EMAPytree`. The
+    average itself is `self.ema`, once training has started.
     """
 
     _first_steps = (0, 0)  # The Trainer's and the average's, when this run began.
@@ -50,24 +52,33 @@ class EMACallback(integration.Callback, TrainerCallback):
                 )
         # Every call of train() is a run of its own, and so is each attempt of auto_find_batch_size.
         self.ema = None  # Or two stores would be alive at once.
-        self.ema = EMAPytree(kwargs["model"], **self.options)
+        self.ema = ema = EMAPytree(kwargs["model"], **self.options_for_run())
         self._was_evaluated = False
         if resumed:
-            self._restore(self.ema, Path(resumed))
+            self._restore(ema, Path(resumed))
             if (Path(resumed) / _AVERAGED).exists():
                 warn(
                     f"{resumed} was written with save_only_model and save_average, so training goes on from the "
                     f"average. For a run that can be resumed, turn save_only_model off."
                 )
-        self._first_steps = state.global_step, int(self.ema.step)
+        self._first_steps = state.global_step, int(ema.step)
         self.forget_steps()
         self.watch([kwargs["optimizer"]])
+        self.begin_run(state.max_steps, state.global_step, _steps_per_epoch(args, kwargs["train_dataloader"]))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.update_if_stepped()
+        # Not in on_epoch_end, which comes after this step's evaluation and checkpoint.
+        self.update_if_stepped(ends_epoch=float(state.epoch or 0).is_integer())
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Only here is it known that data without a length has run out."""
+        self.update_if_stepped(ends_epoch=not control.should_training_stop)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.ema is not None and state.global_step > self._first_steps[0] and self.ema.step == self._first_steps[1]:
+        self.end_run()
+        has_trained = state.global_step > self._first_steps[0]
+        counts_steps = self.options.get("update_every") != "epoch"
+        if self.ema is not None and has_trained and counts_steps and self.ema.step == self._first_steps[1]:
             warn(
                 "the optimizer never stepped in this run, so nothing was averaged. If it updates the weights without "
                 "step(), as LOMO does, call callback.ema.update() from a callback's on_step_end."
@@ -76,7 +87,7 @@ class EMACallback(integration.Callback, TrainerCallback):
             self._restore(self.ema, Path(state.best_model_checkpoint))
             # The best score may be from before a resume, or from the warm-up.
             self._was_evaluated = self.ema.is_averaging and self._is_evaluated(self._connect()[0])
-        self.unwatch()
+            self.unwatch()
 
     def _connect(self) -> tuple[Any, str | None]:
         """Hook into the Trainer that is calling, and return it with the checkpoint that it resumes from.
@@ -122,7 +133,7 @@ class EMACallback(integration.Callback, TrainerCallback):
         if self.save_average is None:
             self.warn_if_saved_raw()
         elif not self.save_average:
-            return self.paused()
+            return self.paused(overrules=False)
         elif self.ema is None:
             warn("there is no average yet, so the raw weights are saved.")
         elif not self._has_other_model(trainer, "saved"):
@@ -134,15 +145,22 @@ class EMACallback(integration.Callback, TrainerCallback):
             warn(f"{folder} has no {self.file}, so the average starts from the loaded weights.")
             ema.restart()
             return
-        ema.load(folder / self.file)
+        self.restore(folder / self.file)
 
 
 def _callbacks(trainer: Any) -> list[EMACallback]:
     """Those that serve this Trainer, up to date: SIGTERM's checkpoint is written before they hear of the step."""
     ours = [c for c in trainer.callback_handler.callbacks if isinstance(c, EMACallback)]
     for callback in ours:
-        callback.update_if_stepped()
+        callback.on_step_end(trainer.args, trainer.state, trainer.control)
     return ours
+
+
+def _steps_per_epoch(args: Any, loader: Any) -> int | None:
+    try:
+        return math.ceil(len(loader) / int(args.gradient_accumulation_steps))
+    except TypeError:  # The data has no length.
+        return None
 
 
 def _check_that_weights_are_saved(trainer: Any) -> None:
@@ -160,16 +178,59 @@ def _check_that_weights_are_saved(trainer: Any) -> None:
 def _raw(trainer: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for callback in _callbacks(trainer):
-            stack.enter_context(callback.paused())
+            stack.enter_context(callback.paused(overrules=False))
         yield
 
 
-def _evaluate(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    evaluated = next((callback for callback in _callbacks(trainer) if callback._is_evaluated(trainer)), None)
-    if evaluated is None or evaluated._has_other_model(trainer, "evaluated"):
+def _predict(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    callbacks = _callbacks(trainer)
+    evaluated = next((callback for callback in callbacks if callback._is_evaluated(trainer)), None)
+    if evaluated is None or evaluated.is_overruled(callbacks) or evaluated._has_other_model(trainer, "evaluated"):
         return method(*args, **kwargs)
     with evaluated.evaluating():
         return method(*args, **kwargs)
+
+
+def _evaluate(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`_predict`, after the further evaluations of `compare=True`, whose metrics join the ordinary ones."""
+    callbacks = _callbacks(trainer)
+    asking = [callback for callback in callbacks if callback.compare]
+    # With several evaluation sets, evaluate() calls itself for each. A hyperparameter search sums all the metrics.
+    is_wanted = asking and not vars(trainer).get("_emapytree_comparing") and not trainer.state.is_hyper_param_search
+    if not is_wanted or any(callback._has_other_model(trainer, "evaluated") for callback in asking):
+        return _predict(trainer, method, *args, **kwargs)
+
+    given = {**inspect.signature(method).bind(*args, **kwargs).arguments, **kwargs}
+    prefix = given.get("metric_key_prefix", "eval")
+    evaluated = [callback for callback in callbacks if callback._is_evaluated(trainer)]
+    further: dict[str, Any] = {}
+    for name, weights in integration.comparisons(callbacks, evaluated).items():
+        # No callback hears of it, and what it logs stays out of the history.
+        history: list[dict[str, Any]] = []
+        unheard = integration.replaced(trainer.callback_handler, callbacks=[])
+        with weights, unheard, integration.replaced(trainer.state, log_history=history):
+            history.append(method(*args, **kwargs) or {})
+        for metrics in history:
+            further |= _renamed(metrics, prefix, name)
+
+    log, unlogged = trainer.log, dict(further)
+
+    def log_with_further(logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        logs.update(unlogged)
+        unlogged.clear()
+        return log(logs, *args, **kwargs)
+
+    with integration.replaced(trainer, log=log_with_further, _emapytree_comparing=True):
+        result = _predict(trainer, method, *args, **kwargs)
+    if isinstance(result, dict):
+        result.update(further)
+    return result
+
+
+def _renamed(metrics: dict[str, Any], prefix: str, name: str) -> dict[str, Any]:
+    """An evaluation's scores with `name` after their prefix, as in `eval_raw_loss`."""
+    scores = {key: value for key, value in metrics.items() if not key.endswith(_TIMINGS)}
+    return {f"{prefix}_{name}{key.removeprefix(prefix)}": scores[key] for key in scores if key.startswith(f"{prefix}_")}
 
 
 def _save_checkpoint(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -184,6 +245,8 @@ def _save_model(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwarg
     if leader is None:
         return method(*args, **kwargs)
     if not (given.get("_internal_call") and folder and Path(folder).name.startswith("checkpoint-")):
+        if leader.is_overruled(callbacks):
+            return method(*args, **kwargs)
         with leader._shipping(trainer):
             return method(*args, **kwargs)
     # A checkpoint without the optimizer's state serves to ship the model, not to resume.
@@ -220,7 +283,7 @@ def _push_from_checkpoint(trainer: Any, method: Callable[..., Any], /, folder: s
 # One set for each Trainer, whatever the number of callbacks, so that only one average is ever in the model.
 _WRAPPERS = {
     "evaluate": _evaluate,
-    "predict": _evaluate,
+    "predict": _predict,
     "save_model": _save_model,
     "_save_checkpoint": _save_checkpoint,
     "_push_from_checkpoint": _push_from_checkpoint,

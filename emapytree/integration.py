@@ -2,15 +2,17 @@
 
 import contextlib
 import inspect
+import os
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ._base import arguments
+from ._base import arguments, files, randomness
+from ._base.arguments import explains_decay
 from ._base.errors import require, warn
 from ._ema import EMAPytree
 from ._read import swap
@@ -26,11 +28,14 @@ __all__ = [
     "Callback",
     "StepHook",
     "check_weights",
+    "comparisons",
+    "explains_decay",
     "gathered",
     "is_swapped",
     "live_leaves",
     "load_live",
     "path_of_key",
+    "replaced",
     "require",
     "state_keys",
     "stored_weights",
@@ -47,7 +52,10 @@ class Callback:
         name: Keeps this average's state and files apart from those of others.
         save_average: Whether the model that is saved holds the average. Unless given it does not, and a warning
             says so if the average was the one evaluated.
-        validate_original_weights: Never evaluate this average.
+        validate_original_weights: Do not let this average stand for the model in evaluations.
+        compare: Each evaluation also scores the raw weights, and this average if it does not stand for the model.
+        update_every: As for `EMAPytree`, or "epoch" for one update at the end of each epoch.
+        update_after_step: As for `EMAPytree`, or a share of the run between 0 and 1.
 
     The other arguments are `EMAPytree`'s.
     """
@@ -56,22 +64,27 @@ class Callback:
     name: str | None = None
     save_average: bool | None = None
     validate_original_weights = False
+    compare = False
+    _pauses = 0  # The open `paused()` blocks that overrule the framework's evaluations and saves.
+    _writes_average = True  # False while `_swap` only protects the raw weights.
     _was_evaluated = _has_warned = False
     _swap: contextlib.ExitStack | None = None
     _saved_raw: nn.Module | None = None
     _watched: Sequence[weakref.ref[Any]] = ()
     _left: Sample | None = None  # Of the weights that training, or a checkpoint, left in the model.
 
+    @explains_decay
     def __init__(
         self,
         *,
         name: str | None = None,
         save_average: bool | None = None,
         validate_original_weights: bool = False,
-        schedule: Schedule | float | Callable[[int], float] | None = None,
+        compare: bool = False,
+        schedule: Literal["auto"] | Schedule | float | Callable[[int], float] | None = None,
         beta: float | None = None,
-        update_after_step: int | None = None,
-        update_every: int | None = None,
+        update_after_step: int | float | None = None,
+        update_every: int | Literal["epoch"] | None = None,
         inv_gamma: float | None = None,
         power: float | None = None,
         min_value: float | None = None,
@@ -90,6 +103,9 @@ class Callback:
         self.options = {key: given[key] for key in options if key in given and given[key] is not options[key].default}
         if name is not None and not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
             raise ValueError(f"name goes into file names, so use letters, digits, '.', '_' and '-'. It is {name!r}.")
+        self.compare = arguments.flag("compare", compare)
+        if compare and name == "raw":
+            raise ValueError("With compare=True, 'raw' is the prefix of the raw weights' metrics. Choose another name.")
         self.name = name
         self.save_average = None if save_average is None else arguments.flag("save_average", save_average)
         self.validate_original_weights = validate_original_weights
@@ -98,7 +114,104 @@ class Callback:
         self._stepped = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_hooks": [], "_watched": (), "_swap": None, "_saved_raw": None, "_left": None}
+        return {
+            **vars(self),
+            "_hooks": [],
+            "_watched": (),
+            "_swap": None,
+            "_saved_raw": None,
+            "_left": None,
+            "_pauses": 0,
+        }
+
+    # Starting and ending a run.
+
+    def options_for_run(self) -> dict[str, Any]:
+        """`options` as `EMAPytree` takes them. A start that depends on the run is left for `begin_run` to set."""
+        options = dict(self.options)
+        if self._is_by_epoch():
+            options["update_every"] = 1  # The average's steps are epochs.
+        if self._start_depends_on_run():
+            options["update_after_step"] = 0
+        return options
+
+    def restore(self, saved: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+        """Load a `state_dict()` or a saved file into `ema`, with the start that its run had worked out."""
+        ema = self._built()
+        state = saved if isinstance(saved, Mapping) else files.read(files.local_path(saved))
+        if self._start_depends_on_run():
+            checkpoint.check_version(state)
+            with checkpoint.recorded_settings(state) as settings:
+                ema.update_after_step = int(settings["update_after_step"])
+        ema.load_state_dict(state)
+
+    def begin_run(self, steps: int | None, done: int = 0, steps_per_epoch: int | None = None) -> None:
+        """Call before the first step. It works out the start, and warns if the average will lag at the end.
+
+        Args:
+            steps: The optimizer steps of the whole run, or None if that is not known.
+            done: How many of them were made before a resume.
+            steps_per_epoch: None if that is not known.
+        """
+        ema = self._built()
+        steps_per_call = steps_per_epoch if self._is_by_epoch() else 1
+        if self._start_depends_on_run():
+            self._set_start(ema, steps, done, steps_per_call)
+        notices = ema._engine.notices
+        notices.steps_per_call = steps_per_call or 1
+        if steps is None or steps_per_call is None:
+            return
+        calls = int(ema.step) + max(0, steps // steps_per_call - done // steps_per_call)
+        with contextlib.suppress(LookupError, ValueError):  # A user's schedule may end before the trainer's limit.
+            notices.if_lagging(ema._engine.timing(), calls, None, is_forecast=True)
+            notices.lag_will_pass = True
+
+    def _set_start(self, ema: EMAPytree, steps: int | None, done: int, steps_per_call: int | None) -> None:
+        given = self.options.get("update_after_step", 0)
+        is_share = _is_share(given)
+        if not is_share and arguments.integer("update_after_step", given, 0) == 0:
+            return
+        if steps_per_call is None or (is_share and steps is None):
+            raise ValueError(
+                f"update_after_step={given} cannot be placed, since the trainer does not know how many steps "
+                f"{'an epoch' if steps_per_call is None else 'the run'} has. Give the data a length, or give "
+                f"update_after_step and update_every as numbers of steps."
+            )
+        first_step = round(given * steps, 6) if is_share else given  # 0.29 * 100 falls just short of 29.
+        latest = int(first_step // steps_per_call)
+        # The average counts fewer calls than the trainer if it joined late, or if steps were skipped. It counts more
+        # if it comes from an earlier run. A start that these explain is kept, so that a resume is exact.
+        missed = max(0, done // steps_per_call - int(ema.step)) if done else -int(ema.step)
+        start = max(latest - missed, min(ema.update_after_step, latest))
+        if ema.is_averaging and start > ema.update_after_step:
+            warn(
+                f"in this run, update_after_step={given} means step {int(first_step)}, which is later than when the "
+                f"average began. Any steps before that overwrite it. To go on with it, pass the earlier step instead."
+            )
+        ema.update_after_step = start
+
+    def end_run(self) -> None:
+        """Call when training has ended. It warns if the run stopped with an average that lags or has not begun."""
+        self.unwatch()
+        if self.ema is None:
+            return
+        if self._start_depends_on_run() and not self.ema.is_averaging:
+            warn(
+                "the run ended before the average began, so the raw weights stand for it. Pass an earlier "
+                "update_after_step, or a number as update_every if no epoch is completed."
+            )
+        self.ema._engine.warn_if_lagging()
+
+    def _built(self) -> EMAPytree:
+        if self.ema is None:
+            raise RuntimeError("The callback has no average yet. Set its `ema` first.")
+        return self.ema
+
+    def _is_by_epoch(self) -> bool:
+        return self.options.get("update_every") == "epoch"
+
+    def _start_depends_on_run(self) -> bool:
+        return self._is_by_epoch() or _is_share(self.options.get("update_after_step"))
 
     # Counting steps.
 
@@ -115,6 +228,8 @@ class Callback:
     def unwatch(self) -> None:
         """Call when training has ended, or a checkpoint is restored. `evaluating` warns if the weights change later."""
         self._remove_hooks()
+        if self.ema is not None:
+            self.ema._engine.notices.lag_will_pass = False
         if self.ema is not None and not self._schedule_free():
             with contextlib.suppress(TypeError, ValueError, RuntimeError):  # A broken model may be why training ended.
                 self._left = Sample(self.ema._engine.store, live_leaves(self.ema, raw=True))
@@ -128,8 +243,13 @@ class Callback:
         """Do not count the steps since the last update, such as those of a learning-rate search."""
         self._stepped = False
 
-    def update_if_stepped(self) -> bool:
-        """Update if an optimizer has stepped since the last call, and say whether one had."""
+    def update_if_stepped(self, *, ends_epoch: bool = False) -> bool:
+        """Update if an optimizer has stepped since the last update, and say whether one had.
+
+        With `update_every="epoch"`, only a call with `ends_epoch` does so.
+        """
+        if self._is_by_epoch() and not ends_epoch:
+            return False
         stepped, self._stepped = self._stepped, False
         if stepped and self.ema is not None:
             self.ema.update()
@@ -146,6 +266,15 @@ class Callback:
             raise ValueError("Several callbacks on the same weights have save_average=True. Give it to only one.")
         return self is min(rivals, key=lambda rival: (not rival.save_average, rival.validate_original_weights))
 
+    def is_overruled(self, rivals: Iterable["Callback"]) -> bool:
+        """Whether the user has chosen other weights, by pausing one of these callbacks or swapping another average in.
+
+        An evaluation or a save then takes the model as it stands.
+        """
+        if any(callback._pauses for callback in (self, *rivals)):
+            return True
+        return self.ema is not None and is_swapped(self.ema, by_any=True) and not is_swapped(self.ema)
+
     @contextlib.contextmanager
     def evaluating(self, saved_raw: nn.Module | None = None) -> Iterator[None]:
         """Inside, the model holds the average. Until the warm-up has ended, the live weights stand for it.
@@ -158,12 +287,21 @@ class Callback:
             yield
             return
         self._warn_if_replaced(self.ema)
+        with self._holding(saved_raw, write_average=True):
+            self._was_evaluated = True
+            yield
+
+    @contextlib.contextmanager
+    def _holding(self, saved_raw: nn.Module | None, write_average: bool) -> Iterator[None]:
+        """A swap that `paused` can interrupt. One that writes no average still undoes what is done to the weights."""
         with contextlib.ExitStack() as stack:
             for optimizer, method in self._schedule_free():
-                stack.enter_context(self._on_raw_weights(optimizer, method))
+                # Such an optimizer rewrites the raw weights in `eval()` and `train()`, which an evaluation may call.
+                on_raw_weights = self.paused(overrules=False)(getattr(optimizer, method))
+                stack.enter_context(replaced(optimizer, **{method: on_raw_weights}))
             stack.callback(self._swap_out)
+            self._writes_average = write_average
             self._swap_in(saved_raw)
-            self._was_evaluated = True
             yield
 
     def _warn_if_replaced(self, ema: EMAPytree) -> None:
@@ -183,20 +321,28 @@ class Callback:
         return [(layer, way) for layer in acting for way in ("eval", "train") if callable(getattr(layer, way, None))]
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Inside, the model holds its training weights, even within `evaluating`."""
+    def paused(self, *, overrules: bool = True) -> Iterator[None]:
+        """Inside, the model holds its training weights, even within `evaluating`.
+
+        The trainer's evaluations and saves use those too, unless `overrules` is False.
+        """
         was_swapped, saved_raw = self._swap is not None, self._saved_raw
         self._swap_out()
+        self._pauses += overrules
         try:
             yield
         finally:
+            self._pauses -= overrules
             if was_swapped:
                 self._swap_in(saved_raw)
 
     def _swap_in(self, saved_raw: nn.Module | None) -> None:
         with contextlib.ExitStack() as stack:
             if self.ema is not None:
-                stack.enter_context(self.ema.swapped())
+                if self._writes_average:
+                    stack.enter_context(self.ema.swapped())
+                else:
+                    stack.enter_context(self.ema._engine.swapped(write_average=False))
                 if saved_raw is not None:
                     show = swap.OPEN[-1].show_training_values
                     stack.enter_context(saved_raw.register_state_dict_post_hook(lambda _, state, *rest: show(state)))
@@ -206,18 +352,6 @@ class Callback:
         stack, self._swap, self._saved_raw = self._swap, None, None
         if stack is not None:
             stack.close()
-
-    @contextlib.contextmanager
-    def _on_raw_weights(self, optimizer: Any, method: str) -> Iterator[None]:
-        """A schedule-free optimizer rewrites the weights in `eval()` and `train()`, which an evaluation may call."""
-        earlier = vars(optimizer).get(method)
-        vars(optimizer)[method] = self.paused()(getattr(optimizer, method))
-        try:
-            yield
-        finally:
-            vars(optimizer)[method] = earlier
-            if earlier is None:
-                del vars(optimizer)[method]
 
     def warn_if_saved_raw(self, remedy: str = "") -> None:
         """Call when the model is saved as it stands. Says once if that is not the model that was evaluated."""
@@ -236,6 +370,65 @@ class Callback:
         )
 
 
+def _is_share(value: Any) -> bool:
+    return isinstance(value, float) and 0 < value < 1
+
+
+def comparisons(
+    callbacks: Sequence[Callback], evaluated: Sequence[Callback], generators: Sequence[torch.Generator] = ()
+) -> dict[str, contextlib.AbstractContextManager[None]]:
+    """The further evaluations that `compare=True` asks for: for each prefix of the metrics, a context to run it in.
+
+    Each context leaves the weights and the random generators as they were. There are none while the user has a swap
+    or a pause open.
+
+    Args:
+        callbacks: All those of the trainer.
+        evaluated: Those whose averages the ordinary evaluation scores.
+        generators: Any besides the global ones that an evaluation draws from, such as its data loaders'.
+    """
+    trained = [callback for callback in callbacks if callback.ema is not None]
+    asking = [callback for callback in trained if callback.compare]
+    if not asking or any(callback._pauses or is_swapped(callback._built(), by_any=True) for callback in trained):
+        return {}
+    by_prefix: dict[str, list[Callback]] = {}
+    for callback in asking:
+        if callback not in evaluated:
+            by_prefix.setdefault(callback.name or "ema", []).append(callback)
+    contexts = {"raw": _scoring([], trained, generators)}
+    for prefix, chosen in by_prefix.items():
+        contexts[prefix] = _scoring([*chosen, *evaluated], trained, generators)
+    return dict(contexts)
+
+
+@contextlib.contextmanager
+def _scoring(
+    averaged: list[Callback], trained: list[Callback], generators: Sequence[torch.Generator]
+) -> Iterator[None]:
+    """Inside, each part of the model holds the first of the `averaged` that covers it, or else its raw weights."""
+    devices = {device for callback in trained for device in callback._built()._engine.live_devices()}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(randomness.preserved(devices, generators))
+        for callback in [*averaged, *trained]:
+            if callback.ema is not None and not is_swapped(callback.ema, by_any=True):
+                stack.enter_context(callback._holding(None, callback in averaged and callback.ema.is_averaging))
+        yield
+
+
+@contextlib.contextmanager
+def replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    """Inside, an object has these attributes of its own. Afterwards it has what it had, or its class's again."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
+
+
 def gathered(tensors: Mapping[str, Tensor], *, keep: bool = True) -> dict[str, Tensor]:
     """A `state_dict()`, or `live_leaves`, with full tensors on the CPU. Those that were so already are not copied.
 
@@ -244,9 +437,11 @@ def gathered(tensors: Mapping[str, Tensor], *, keep: bool = True) -> dict[str, T
     return checkpoint.gathered(tensors, keep)
 
 
-def is_swapped(ema: EMAPytree) -> bool:
-    """Whether a `swapped()` of this average is open. Every rank has the same answer."""
-    return any(opened.owner is ema._engine for opened in swap.OPEN)
+def is_swapped(ema: EMAPytree, *, by_any: bool = False) -> bool:
+    """Whether a `swapped()` of this average is open, or with `by_any`, of any average of some of the same weights."""
+    if any(opened.owner is ema._engine for opened in swap.OPEN):
+        return True
+    return by_any and any(opened.has_written(ema._engine.walk(ema.pytree)) for opened in swap.OPEN)
 
 
 def live_leaves(ema: EMAPytree, *, raw: bool = False) -> dict[str, Any]:

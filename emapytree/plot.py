@@ -1,18 +1,18 @@
 """Pictures of schedules. Needs the `plot` extra."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ._base import arguments, errors
 from .posthoc import _profiles
-from .schedules import _checked
+from .schedules import _checked, _Given
 
 __all__ = ["schedules"]
 
 
-def schedules(named: Callable[[int], float] | Mapping[str, Callable[[int], float]], steps: int) -> Any:
+def schedules(named: _Given | Mapping[str, _Given], steps: int) -> Any:
     """Draw a schedule, or several by label: its decay over a run, and each step's weight at the end.
 
     Returns the matplotlib figure.

@@ -3,6 +3,8 @@
 A schedule sees three counts: `t`, the steps since the warm-up, from 1; `n`, the steps since the last
 applied update; and `u`, the applied updates since the warm-up, from 1.
 
+Wherever a schedule is taken, "auto" stands for `PowerFunction(0.075)` and a number for `Constant`.
+
 >>> InverseGamma(power=1.0)(4)
 0.75
 """
@@ -13,7 +15,7 @@ import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 from ._base import arguments
 from ._base.errors import warn
@@ -83,6 +85,8 @@ class InverseGamma(_Formula):
     """0 at `t = 1`, then `1 - (1 + (t - 1) / inv_gamma) ** -power` within `[min_value, beta]`.
 
     With `beta == 1` the average is frozen after `t = 1`, as in ema-pytorch.
+
+    `beta` is only a cap: by default the decay reaches 0.99 at `t = 1,000` and 0.999 near `t = 31,700`.
     """
 
     beta: float = 0.9999
@@ -256,13 +260,21 @@ def _gamma(sigma_rel: float) -> float:
     return low
 
 
+# What the `schedule` arguments take.
+_Given = Callable[[Any], Any] | float | Literal["auto"]
+# The meaning of schedule="auto", which later releases keep. docs/decay.md shows how it fares.
+_AUTO = PowerFunction(sigma_rel=0.075)
+
+
 def _checked(schedule: Any) -> Callable[[int], float]:
+    if isinstance(schedule, str) and schedule == "auto":
+        return _AUTO
     if isinstance(schedule, numbers.Real) or getattr(schedule, "shape", None) == ():
         return Constant(arguments.fraction("schedule", schedule))
     if isinstance(schedule, type) or not callable(schedule):
         raise TypeError(
-            f"schedule must be a decay such as 0.999, a schedule object or a function from the step to a decay, "
-            f"but is {schedule!r}."
+            f'schedule must be "auto", a decay such as 0.999, a schedule object or a function from the step to a '
+            f"decay, but is {schedule!r}."
         )
     return schedule  # type: ignore[no-any-return]
 

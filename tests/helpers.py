@@ -16,6 +16,8 @@ from emapytree.schedules import Constant
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
+# For tests of the arithmetic, whose runs are far too short for their decays.
+may_lag = pytest.mark.filterwarnings("ignore:emapytree. the average (will )?lag")
 
 
 def net(width=4):

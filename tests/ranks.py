@@ -28,7 +28,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from emapytree import EMAPytree, PostHocEMA, posthoc
+from emapytree import EMAPytree, PostHocEMA, compare, posthoc
 from emapytree.schedules import Constant
 
 from helpers import Reference, close, copied, net, python, same, started
@@ -75,6 +75,8 @@ def check_layout(layout, **options):
         with ema.swapped() as model:
             torch.testing.assert_close(model(X), single(X))
         assert torch.equal(model(X), raw)
+    found, expected = (compare(lambda model: model(X).sum(), each) for each in (ema, single))
+    assert [found.raw, *found.scores] == pytest.approx([expected.raw, *expected.scores], rel=1e-5)
     with CommDebugMode() as traffic:
         ema.update()
     assert traffic.get_total_counts() == 0

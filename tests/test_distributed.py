@@ -25,3 +25,7 @@ def test_four_ranks_and_a_checkpoint_that_loads_on_three_and_on_one(tmp_path):
 
 def test_lightning_and_the_trainer_resume_and_ship_under_fsdp(tmp_path):
     launch(2, tmp_path, "lightning_fsdp2", "lightning_fsdp1", "trainer_ddp", "trainer_fsdp", module="trainers")
+
+
+def test_comparing_under_ddp_gives_the_metrics_of_separate_runs(tmp_path):
+    launch(2, tmp_path, "comparing_under_ddp", module="trainers")

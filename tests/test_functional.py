@@ -18,10 +18,13 @@ from emapytree.schedules import Constant, Debiased
 VALUES = np.random.default_rng(0).normal(size=(30, 4)).astype("float32")
 HALF = functools.partial(update, schedule=Constant(0.5))
 
+from helpers import may_lag
+
 
 @pytest.mark.parametrize("library", [jnp, torch, np])
 @pytest.mark.parametrize("schedule", [*(schedule for schedule, _ in FORMULAS), lambda t: t / (t + 3)])
 @pytest.mark.parametrize(("warm_up", "every"), [(0, 1), (5, 3), (6, 3)])
+@may_lag
 def test_it_agrees_with_the_class(library, schedule, warm_up, every):
     options = {"schedule": schedule, "update_after_step": warm_up, "update_every": every}
     trees = [{"w": library.asarray(value), "n": library.asarray(index)} for index, value in enumerate(VALUES)]

@@ -7,7 +7,7 @@ from torch import nn
 from emapytree import EMAPytree
 from emapytree.schedules import Constant
 
-from helpers import Reference, close, copied, net, refused, run, same, shift, started
+from helpers import Reference, close, copied, may_lag, net, refused, run, same, shift, started
 
 pytestmark = pytest.mark.usefixtures("kernel")
 HALVES = [torch.bfloat16, torch.float16]
@@ -24,6 +24,7 @@ def test_a_module_follows_the_float64_reference():
 
 
 @pytest.mark.parametrize("dtype", HALVES)
+@may_lag
 def test_half_precision_weights_do_not_stall(dtype):
     tree = {"w": torch.ones(3, dtype=dtype)}
     ema = started(tree, 0.9999)
@@ -36,6 +37,7 @@ def test_half_precision_weights_do_not_stall(dtype):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("scale", [1.0, -1.0, 2.0**-20])  # The last is subnormal in float16.
+@may_lag
 def test_stochastic_rounding_is_unbiased(dtype, scale):
     tree = {"w": torch.full((20_000,), scale, dtype=dtype)}
     ema = started(tree, 0.9999, dtype=dtype)
@@ -76,6 +78,7 @@ def test_stochastic_rounding_leaves_the_global_generator_alone_and_ignores_key_o
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, *HALVES])
 @pytest.mark.parametrize("decay", [0.3, 0.9999])
+@may_lag
 def test_constant_weights_do_not_drift(dtype, decay):
     values = torch.cat([torch.randn(500), torch.tensor([0, 1, 1e-7, 65504, -math.inf, math.inf])]).to(dtype)
     tree = {"mask": values, "trained": nn.Parameter(values.clone()), "finite": nn.Parameter(values[:500].clone())}

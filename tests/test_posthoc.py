@@ -258,6 +258,19 @@ def test_a_sweep_finds_the_width_that_it_is_scored_against(walks, sign, capsys):
     assert list(result.plot().lines[0].get_ydata()) == list(result.scores.values())
 
 
+def test_a_sweep_takes_schedules_beside_widths(walks):
+    target = posthoc.synthesize(walks[1], schedule="auto")["w"]
+
+    def distance(found):
+        return (found["w"] - target).norm()
+
+    result = posthoc.sweep(walks[1], distance, [0.075, Constant(0.99)], schedules=[0.995, "auto"], progress=False)
+    assert list(result.scores) == [0.075, Constant(0.99), Constant(0.995), "auto"]
+    assert result.scores["auto"] == result.scores[0.075] == 0
+    assert result.scores[Constant(0.995)] == distance(posthoc.synthesize(walks[1], schedule=0.995)) > 0
+    assert list(result.plot().lines[0].get_xdata()) == list(result.scores.values())
+
+
 def test_a_schedules_plot_shows_its_decay_and_its_profile():
     decay, profile = plot.schedules(Constant(0.9), 50).axes
     assert decay.lines[0].get_ydata()[-1] == pytest.approx(0.1)

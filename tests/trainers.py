@@ -79,7 +79,7 @@ def check_lightning(folder, strategy, gather=full, save_average=False, optimizer
         trainer.fit(module, data, data, ckpt_path=resume and folder / resume)
         return module, trainer
 
-    callback = functools.partial(EMACallback, schedule=0.5, save_average=save_average)
+    callback = functools.partial(EMACallback, schedule=0.5, save_average=save_average, compare=True)
     saver = pl.callbacks.ModelCheckpoint(folder, "{step}", every_n_epochs=3, save_top_k=-1)
     (module, _), (bare, _) = fit(whole := callback(), saver, Saver()), fit()
     same(module.weights, bare.weights)
@@ -89,6 +89,7 @@ def check_lightning(folder, strategy, gather=full, save_average=False, optimizer
     plain = nn.ModuleDict({"net": mlp()})
     plain.load_state_dict(average)
     torch.testing.assert_close(module.seen[-1], plain.net(X))
+    torch.testing.assert_close(module.seen[-2], bare.seen[-1])  # The pass that compare=True adds.
 
     again, _ = fit(resumed := callback(), resume="step=3.ckpt")
     assert again.reference.count == 3
@@ -191,7 +192,7 @@ def check_trainer(folder, gather=full, ships=True, optim="adamw_torch", **option
         trainer.train(resume and str(resume))
         return trainer, recorder
 
-    callback = functools.partial(EMACallback, schedule=0.5, save_average=True)
+    callback = functools.partial(EMACallback, schedule=0.5, save_average=True, compare=True)
     trainer, recorder = train("whole", whole := callback())
     assert whole.ema.step == 4
     close(whole.ema.weights(torch.float32, gather=True), recorder.values)
@@ -210,7 +211,10 @@ def check_trainer(folder, gather=full, ships=True, optim="adamw_torch", **option
     same(single.weights(), average)
     same(checkpoints.extract(folder / "whole" / "checkpoint-4", plain), average)
 
-    same(train("bare")[1].weights, recorder.weights)
+    raw_loss = trainer.evaluate()["eval_raw_loss"]
+    bare, bare_recorder = train("bare")
+    same(bare_recorder.weights, recorder.weights)
+    assert raw_loss == bare.evaluate()["eval_loss"]
     _, again = train("resumed", resumed := callback(), resume=folder / "whole" / "checkpoint-2")
     assert again.count == 2
     same(again.weights, recorder.weights)
@@ -240,6 +244,13 @@ def check_adapter(folder, gather=full, **options):
     trainer.save_model()
     dist.barrier()
     close(PeftModel.from_pretrained(Regression(), folder), recorder.values)
+
+
+def comparing_under_ddp(folder):
+    import test_callbacks_choosing as choosing
+
+    choosing.check_comparing(choosing.LightningRun, folder / "lightning", sets=2, strategy="ddp", devices=2)
+    choosing.check_comparing(choosing.TrainerRun, folder / "trainer", sets=2, ddp_backend="gloo")
 
 
 def trainer_ddp(folder):

@@ -1,14 +1,16 @@
 """Checks of arguments. Each takes the argument's name and its value, and returns the value in its plain form."""
 
+import functools
 import numbers
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
 
 import torch
 
 from .errors import names
 
+_P = ParamSpec("_P")
 STORAGE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -71,6 +73,22 @@ def storage_dtype(argument: str, value: Any) -> torch.dtype | None:
         listed = ", ".join(map(str, STORAGE_DTYPES))
         raise ValueError(f"{argument} must be one of {listed}, or its name, but is {value!r}.")
     return dtype
+
+
+def explains_decay(constructor: Callable[_P, None]) -> Callable[_P, None]:
+    """Decorates a constructor, so that other libraries' names for the decay get an error that says what to write."""
+
+    @functools.wraps(constructor)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        for name in ("decay", "ema_decay"):
+            if name in kwargs:
+                raise TypeError(
+                    f'There is no argument {name!r}. Write schedule="auto" for an average whose length grows with '
+                    f"the run, or schedule={kwargs[name]!r} for that constant decay."
+                )
+        constructor(*args, **kwargs)
+
+    return checked
 
 
 def _named_dtype(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The wording that errors and warnings share."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -9,6 +10,8 @@ from types import FrameType
 from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Our context managers are entered through contextlib, whose line would tell the user nothing.
+_NOT_THE_CALLER = (_PACKAGE, contextlib.__file__)
 
 
 def name(path: str) -> str:
@@ -32,7 +35,7 @@ def warn(message: str) -> None:
     """Warn at the caller's line, however deep in the package the cause was found."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_CALLER):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"emapytree: {message}", stacklevel=level)
 

@@ -1,9 +1,10 @@
 """A store and its clock as a flat dict of tensors. docs/checkpoints.md describes the format."""
 
+import contextlib
 import json
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from .._base.errors import name, names
 from .._tree import sharding
 from .._tree.leaves import category
 from .._tree.walk import path_of_key
+from . import lag
 from .clock import COUNTERS, Clock
 from .store import Slot, Store
 
@@ -63,7 +65,10 @@ def _shortened(settings: Mapping[str, str]) -> dict[str, str]:
 def save(store: Store, clock: Clock, settings: Mapping[str, str]) -> dict[str, Tensor]:
     state = {counter: clock.as_tensor(counter) for counter in COUNTERS}
     state["format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
-    state["settings"] = pack(json.dumps(_shortened(settings)), SETTINGS_BYTES)
+    recorded = _shortened(settings)
+    if clock.mean_step is not None:  # With a key of its own, torch.distributed.checkpoint would refuse older states.
+        recorded["mean_step"] = repr(clock.mean_step)
+    state["settings"] = pack(json.dumps(recorded), SETTINGS_BYTES)
     copies = []
     for slot in store.slots:
         for index, tensor in enumerate(slot.tensors):
@@ -103,15 +108,22 @@ def check_version(state: Mapping[str, Any]) -> None:
         )
 
 
-def check(state: Mapping[str, Any], store: Store, settings: Mapping[str, str]) -> Loaded:
+@contextlib.contextmanager
+def recorded_settings(state: Mapping[str, Any]) -> Iterator[dict[str, str]]:
+    """Gives the settings that a state records. A failure to make sense of them in the block is reported as damage."""
+    try:
+        yield dict(json.loads(unpack(state["settings"])))
+    except (KeyError, AttributeError, TypeError, ValueError) as error:
+        raise ValueError("The checkpoint's 'settings' are missing or damaged. Use another.") from error
+
+
+def check(state: Mapping[str, Any], store: Store, settings: Mapping[str, str], timing: lag.Timing) -> Loaded:
     check_version(state)
     clock = Clock(*(_counter(state, counter) for counter in COUNTERS))  # type: ignore[arg-type]
     if clock.applied_at > clock.step:
         raise ValueError("The checkpoint's 'applied_at' is past its 'step', so it is damaged. Use another.")
-    try:
-        saved = dict(json.loads(unpack(state["settings"])))
-    except (KeyError, AttributeError, TypeError, ValueError) as error:
-        raise ValueError("The checkpoint's 'settings' are missing or damaged. Use another.") from error
+    with recorded_settings(state) as saved:
+        clock.mean_step = lag.saved_mean_step(saved, clock.step, timing)
     changed = {
         setting: f"{setting} is {saved.get(setting)} in the checkpoint, but {value} here"
         for setting, value in _shortened(settings).items()

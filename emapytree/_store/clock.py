@@ -31,6 +31,7 @@ class Clock:
     updates: int = 0  # That update's `u`.
     passes: int = 0  # Every write so far: the seed of stochastic rounding.
     handed_out: dict[str, tuple[Tensor, int]] = field(default_factory=dict)  # With the value that each was given.
+    mean_step: float | None = None  # None while it follows from the settings. See lag.py.
 
     def counts(self, step: int, warm_up: int) -> tuple[int, int, int]:
         """A schedule's `t`, `n` and `u` for an update at this step."""
@@ -46,7 +47,7 @@ class Clock:
         """Stand where a run with these settings does after `step` steps."""
         applied_at = step - (step - 1) % update_every if step else 0
         updates = max(0, regular_updates(step, warm_up, update_every)) if step else 0
-        vars(self).update(step=step, applied_at=applied_at, gap=update_every, updates=updates)
+        vars(self).update(step=step, applied_at=applied_at, gap=update_every, updates=updates, mean_step=None)
 
     def as_tensor(self, counter: str) -> Tensor:
         value = getattr(self, counter)

@@ -1,5 +1,6 @@
 """A store made of the caller's own tensors: `ema_pytree=`."""
 
+import numbers
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +11,17 @@ from .._base import memory, torch_private
 from .._base.errors import name
 from .._tree import containers, leaves
 from .._tree.walk import Iterators, Walk, materialize
+from ..schedules import Schedule
 from .store import Slot, Store, group
 
 
 def resolve(ema_pytree: Any) -> Any:
     """The tree itself, or what a factory returns. Modules and other callable trees are not factories."""
+    if isinstance(ema_pytree, numbers.Real | str | Schedule):
+        raise TypeError(
+            f"The second argument is ema_pytree, a tree to keep the average in, but it is {ema_pytree!r}. Write "
+            f"EMAPytree(tree, schedule={ema_pytree!r})."
+        )
     is_tree = isinstance(ema_pytree, nn.Module) or containers.expand(ema_pytree) is not None
     return materialize(ema_pytree() if callable(ema_pytree) and not is_tree else ema_pytree)
 

@@ -2,9 +2,15 @@
 
 from .._base.errors import names, warn
 from .._store.clock import Clock
+from .._store.lag import Timing
 from .._store.store import Store
 from ..schedules import _warn_of_float32
 from .plan import Plan
+
+# An average whose lag is over this share of the run is nearly always worse than a shorter one. See docs/decay.md.
+_MOST_LAG = 1 / 3
+# A run of up to this many steps is a test of the code, in which any usual decay lags.
+_TRIAL_STEPS = 20
 
 
 class Notices:
@@ -13,6 +19,8 @@ class Notices:
     def __init__(self) -> None:
         self.given: set[str] = set()
         self.holds_given_weights = False  # Since the last copy, from anywhere but the live tree.
+        self.lag_will_pass = False  # Set by a callback during a run that it expects to end without too much lag.
+        self.steps_per_call = 1  # The training steps for each call of `update`. More, if a callback calls by the epoch.
 
     def _is_new(self, topic: str) -> bool:
         is_new = topic not in self.given
@@ -23,6 +31,33 @@ class Notices:
         if "resolution" not in self.given:
             _warn_of_float32(rate, f"Pass {store.options_for_float64()}")
             self.given.add("resolution")
+
+    def if_lagging(self, timing: Timing, steps: int, mean_step: float | None, *, is_forecast: bool = False) -> None:
+        """Warn if an average is too old after `steps`. With no `mean_step`, it is that of a regular run by `timing`."""
+        run = steps * self.steps_per_call
+        if "lag" in self.given or run <= _TRIAL_STEPS:
+            return
+        if mean_step is None and timing.is_long_by_design():
+            return
+        lag = steps - (timing.mean_step(steps) if mean_step is None else mean_step)
+        if lag <= _MOST_LAG * steps:
+            return
+        # A few skipped updates, or a late start, leave such an average about as long as was asked.
+        if timing.is_long_by_design() and lag <= 1.2 * (steps - timing.mean_step(steps)):
+            return
+        self.given.add("lag")
+        age = f"{lag * self.steps_per_call:,.0f} steps, {lag / steps:.0%} of the run"
+        if is_forecast:
+            finding = (
+                f"the average will lag: at the end of these {run:,} steps, the mean age of its weights will be {age}"
+            )
+        else:
+            finding = f"the average lags: after {run:,} steps, the mean age of its weights is {age}"
+        warn(
+            f'{finding}. So old an average is usually worse than the raw weights. Train with schedule="auto", whose '
+            f"length grows with the run, and see which weights are better with emapytree.compare or a callback's "
+            f"compare=True."
+        )
 
     def copying(self, warm_up: int) -> None:
         if self.holds_given_weights:

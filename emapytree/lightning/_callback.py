@@ -4,9 +4,10 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from .. import EMAPytree, integration
 from ..integration import path_of_key, warn
 from ..schedules import Schedule
+from . import _comparing
 from ._checkpoint import MARK, key_of_state, saved_states
 
 # Each package's Trainer accepts only subclasses of its own Callback.
@@ -36,14 +38,20 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         name: Keeps this average's state apart from those of others.
         save_average: Whether a checkpoint's `state_dict` holds the average. Unless given it does not, and a
             warning says so if the average was the one evaluated.
-        validate_original_weights: Never evaluate this average.
+        validate_original_weights: Do not let this average stand for the model in evaluations.
+        compare: Each validation and test also logs `raw/<metric>` for the raw weights, and `<name>/<metric>` for this
+            average if it does not stand for the model.
+        update_every: As for `EMAPytree`, or "epoch" for one update at the end of each epoch.
+        update_after_step: As for `EMAPytree`, or a share of the run between 0 and 1.
     """
 
     _raw: dict[str, Tensor] | None = None  # The training weights, while a checkpoint with the average is written.
     _had_states = False  # Whether this run has loaded more than a weights-only checkpoint.
     _others: Sequence[str] = ()  # The keys of the averages in the checkpoint that this run has loaded.
     _warm_up: int | None = None  # The average's `update_after_step`, while a checkpoint's verdict overrules it.
+    _ends_epoch = False  # Whether the present batch is the last of its epoch.
 
+    @integration.explains_decay
     def __init__(
         self,
         *,
@@ -51,10 +59,11 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         name: str | None = None,
         save_average: bool | None = None,
         validate_original_weights: bool = False,
-        schedule: Schedule | float | Callable[[int], float] | None = None,
+        compare: bool = False,
+        schedule: Literal["auto"] | Schedule | float | Callable[[int], float] | None = None,
         beta: float | None = None,
-        update_after_step: int | None = None,
-        update_every: int | None = None,
+        update_after_step: int | float | None = None,
+        update_every: int | Literal["epoch"] | None = None,
         inv_gamma: float | None = None,
         power: float | None = None,
         min_value: float | None = None,
@@ -98,6 +107,8 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         if getattr(trainer.save_checkpoint, "func", None) is not _save_checkpoint:
             # No callback is called for a weights-only checkpoint.
             trainer.save_checkpoint = functools.partial(_save_checkpoint, trainer, trainer.save_checkpoint)
+        if self.compare:
+            _comparing.connect(trainer, _comparisons)
         self._take_over(vars(trainer).setdefault("_emapytree_callbacks", {}), stage)
 
     def _take_over(self, served: dict[str, "EMACallback"], stage: str) -> None:
@@ -107,15 +118,26 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
             for attribute in ("ema", "_warm_up", "_left", "_was_evaluated", "_has_warned"):
                 setattr(self, attribute, getattr(earlier, attribute))
 
-    def _leads(self, trainer: Any) -> bool:
+    def _rivals(self, trainer: Any) -> list["EMACallback"]:
+        """The other callbacks that average some of the same weights."""
+
         def overlaps(other: EMACallback) -> bool:
             return all(a == b for a, b in zip(*(filter(None, c.submodule.split(".")) for c in (self, other))))
 
+        return [other for other in _callbacks(trainer) if other is not self and overlaps(other)]
+
+    def _leads(self, trainer: Any) -> bool:
         # A rival that itself gives way to a third callback does not count.
         callbacks = _callbacks(trainer)
-        rivals = [other for other in callbacks if other is not self and overlaps(other)]
+        rivals = self._rivals(trainer)
         ahead = [rival for rival in rivals if rival.leads([c for c in callbacks if c is self or c is rival])]
         return not any(rival._leads(trainer) for rival in ahead)
+
+    def _is_evaluated(self, trainer: Any) -> bool:
+        return not self.validate_original_weights and self._leads(trainer)
+
+    def _holds_model(self) -> bool:
+        return self.ema is not None and integration.is_swapped(self.ema)
 
     def _tree(self, trainer: Any, module: nn.Module, submodule: str) -> nn.Module:
         # FSDPStrategy's outermost wrapper has the shards of every layer that is not wrapped itself.
@@ -143,7 +165,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         if self.ema is None or self.ema.pytree is not tree:
             self.ema = self._warm_up = None  # Or two stores would be alive at once.
             if trainer.state.fn == "fit" or resumed or self._loaded:
-                self.ema = EMAPytree(tree, **self.options)
+                self.ema = EMAPytree(tree, **self.options_for_run())
         if self.ema is not None and self._warm_up is not None and (self._loaded or trainer.state.fn == "fit"):
             self.ema.update_after_step, self._warm_up = self._warm_up, None
         if self.ema is not None and self._loaded:
@@ -152,7 +174,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
     def _restore(self, ema: EMAPytree, state: Mapping[str, Any], trains: bool) -> None:
         if "ema" in state:
-            ema.load_state_dict(state["ema"])
+            self.restore(state["ema"])
         else:
             ema.load_weights(state["weights"], step=state["step"])
         # An evaluation scores what the checkpoint's own run did, whatever warm-up this callback was given.
@@ -177,26 +199,42 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
     # Training.
 
-    def on_train_start(self, trainer: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        self._prepare(trainer, module)
-        self.watch(trainer.optimizers)
+    def on_train_start(self, trainer: Any, module: nn.Module) -> None:
+        self.on_before_optimizer_step(trainer, module)
+        self.forget_steps()
+        optimizers = max(1, len(trainer.optimizers))  # The trainer counts the steps of each, and we count batches.
+        steps = _known(trainer.estimated_stepping_batches)
+        if optimizers > 1 and trainer.max_steps != -1:
+            steps = None
+        steps_per_epoch = _known(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        self.begin_run(steps, trainer.global_step // optimizers, steps_per_epoch)
 
-    on_before_optimizer_step = on_train_start  # The optimizers may be replaced at any time.
+    def on_before_optimizer_step(self, trainer: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        self._prepare(trainer, module)
+        self.watch(trainer.optimizers)  # They may be replaced at any time.
 
     def on_train_batch_start(self, trainer: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        self.on_train_start(trainer, module)
+        self.on_before_optimizer_step(trainer, module)
         self._updated = False
-        self.forget_steps()
+        self._ends_epoch = trainer.is_last_batch
+        if self.options.get("update_every") != "epoch":
+            self.forget_steps()
 
-    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._updated = self._updated or self.update_if_stepped()
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        # An epoch's update is made here too, since on_train_epoch_end comes after its validation and checkpoint.
+        self._ends_epoch = trainer.is_last_batch
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Make this batch's update, if that is due and has not been made."""
+        self._updated = self._updated or self.update_if_stepped(ends_epoch=self._ends_epoch)
 
     def on_train_end(self, trainer: Any, module: nn.Module) -> None:
-        self.unwatch()
+        self.end_run()
 
     def on_validation_start(self, trainer: Any, module: nn.Module) -> None:
         self._prepare(trainer, module)
-        if not self.validate_original_weights and self._leads(trainer):
+        if self._is_evaluated(trainer) and not self.is_overruled(self._rivals(trainer)):
             self._evaluation.enter_context(self.evaluating(saved_raw=module))
 
     def on_validation_end(self, trainer: Any, module: nn.Module) -> None:
@@ -207,14 +245,17 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, module: nn.Module, exception: BaseException) -> None:
         self._evaluation.close()
-        self.unwatch()
+        if isinstance(exception, KeyboardInterrupt) and trainer.state.fn == "fit":
+            self.end_run()
+        else:
+            self.unwatch()
 
     # Checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded or self.ema is None:
             return dict(self._loaded or {})
-        self.on_train_batch_end()  # An earlier callback, or an exception, may save before our turn.
+        self._catch_up()  # An earlier callback, or an exception, may save before our turn.
         return {
             "ema": self.ema.state_dict(),
             "keys": integration.state_keys(self.ema),
@@ -230,7 +271,8 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         # Only the first rank's callback states are written, except by DeepSpeed, which gives each rank its own back.
         if not _uses_deepspeed(trainer):
             state["ema"] = integration.gathered(state["ema"], keep=_may_write(trainer))
-        state["leads"] = self._leads(trainer)
+        holders = [callback for callback in (self, *self._rivals(trainer)) if callback._holds_model()]
+        state["leads"] = self in holders if holders else self._leads(trainer)
         if self._raw is not None:
             state["raw"] = self._raw
 
@@ -238,11 +280,13 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         """Put the average in if it is to be shipped, and keep the training weights if the model now lacks them."""
         if self.ema is None:
             return
-        if self.save_average and self.ema.is_averaging:
-            stack.enter_context(self.evaluating())
-            if weights_only:
-                stack.enter_context(_marked(trainer.strategy, int(self.ema.step)))
-        if not weights_only and integration.is_swapped(self.ema):  # By the line above, or by the user.
+        if not self.is_overruled(self._rivals(trainer)):
+            self.warn_if_saved_raw("" if weights_only else "averaged_weights() reads the average from it.")
+            if self.save_average and self.ema.is_averaging:
+                stack.enter_context(self.evaluating())
+        if weights_only and self._holds_model():  # By the lines above, or by the user.
+            stack.enter_context(_marked(trainer.strategy, int(self.ema.step)))
+        if not weights_only and integration.is_swapped(self.ema, by_any=self._leads(trainer)):
             live = integration.live_leaves(self.ema, raw=True)
             untied = {key: path for path, key in sorted(integration.state_keys(self.ema).items(), reverse=True)}
             raw = integration.gathered({path: live[path] for path in untied.values()}, keep=_may_write(trainer))
@@ -275,6 +319,19 @@ def _callbacks(trainer: Any) -> list[EMACallback]:
     return [callback for callback in trainer.callbacks if isinstance(callback, EMACallback)]
 
 
+def _comparisons(trainer: Any, generators: list[torch.Generator]) -> _comparing.Contexts:
+    callbacks = _callbacks(trainer)
+    for callback in callbacks:
+        callback._prepare(trainer, trainer.lightning_module)
+    evaluated = [callback for callback in callbacks if callback._is_evaluated(trainer)]
+    return integration.comparisons(callbacks, evaluated, generators)
+
+
+def _known(count: float) -> int | None:
+    """Lightning gives -1 or infinity for a length that it does not know."""
+    return math.ceil(count) if 0 < count < math.inf else None
+
+
 def _is_a(value: Any, kind: str) -> bool:
     """By name, since there are two packages, and torch's FSDP is slow to import."""
     return any(base.__name__ == kind for base in type(value).__mro__)
@@ -295,17 +352,14 @@ def _is_tuners(path: Any) -> bool:
     return os.path.basename(str(path)).startswith((".lr_find_", ".scale_batch_size_"))
 
 
-@contextlib.contextmanager
-def _marked(strategy: Any, step: int) -> Iterator[None]:
+def _marked(strategy: Any, step: int) -> contextlib.AbstractContextManager[None]:
     """A weights-only checkpoint has no callback's state, so this is how `extract` knows it to hold the average."""
-    own, save = vars(strategy).get("save_checkpoint"), strategy.save_checkpoint
-    strategy.save_checkpoint = lambda checkpoint, *a, **k: save({**checkpoint, MARK: step}, *a, **k)
-    try:
-        yield
-    finally:
-        del strategy.save_checkpoint
-        if own is not None:
-            strategy.save_checkpoint = own
+    save = strategy.save_checkpoint
+
+    def save_with_mark(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        save({**checkpoint, MARK: step}, *args, **kwargs)
+
+    return integration.replaced(strategy, save_checkpoint=save_with_mark)
 
 
 def _save_checkpoint(
@@ -315,12 +369,12 @@ def _save_checkpoint(
     with contextlib.ExitStack() as stack:
         callbacks = _callbacks(trainer)
         for callback in callbacks:
-            stack.enter_context(callback.paused())
+            stack.enter_context(callback.paused(overrules=False))
         for callback in callbacks:
             if callback._loaded and callback.save_average:
                 callback._prepare(trainer, trainer.lightning_module)
-            callback.on_train_batch_end()
-        for callback in callbacks if not _is_tuners(filepath) else ():
-            callback.warn_if_saved_raw("" if weights_only else "averaged_weights() reads the average from it.")
-            callback._start_saving(trainer, stack, bool(weights_only))
+            callback._catch_up()
+        if not _is_tuners(filepath):
+            for callback in callbacks:
+                callback._start_saving(trainer, stack, bool(weights_only))
         save(filepath, weights_only, *args, **kwargs)

@@ -35,7 +35,7 @@ def synthesize(
     sigma_rel: float | None = None,
     step: int | None = None,
     *,
-    schedule: Callable[[int], float] | float | None = None,
+    schedule: schedules._Given | None = None,
     history: str | None = None,
     dtype: torch.dtype | str | None = None,
 ) -> Weights:
@@ -122,18 +122,23 @@ def _check_format_1(folder: Path, saved: list[_history.Snapshot]) -> None:
 
 @dataclass(frozen=True)
 class Sweep:
-    """The score and the fit's residual for each `sigma_rel`, and the `best` of them."""
+    """The score and the fit's residual for each width or schedule that was tried, and the `best` of them."""
 
-    scores: dict[float, float]
-    residuals: dict[float, float]
-    best: float
+    scores: dict[Any, float]
+    residuals: dict[Any, float]
+    best: Any
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the scores on these matplotlib axes, or on new ones, and return the axes."""
         ax = ax or errors.require("matplotlib.pyplot", "plot").subplots()[1]
-        ax.plot(*zip(*sorted(self.scores.items())), marker="o")
-        ax.axvline(self.best, color="grey", linestyle=":", label=f"best: {self.best:g}")
-        ax.set(xlabel="sigma_rel", ylabel="score")
+        if all(isinstance(tried, float) for tried in self.scores):
+            ax.plot(*zip(*sorted(self.scores.items())), marker="o")
+            ax.axvline(self.best, color="grey", linestyle=":", label=f"best: {self.best:g}")
+            ax.set(xlabel="sigma_rel", ylabel="score")
+        else:
+            ax.plot(list(self.scores.values()), list(map(str, self.scores)), "o")
+            ax.axvline(self.scores[self.best], color="grey", linestyle=":", label=f"best: {self.best}")
+            ax.set(xlabel="score")
         ax.legend()
         return ax
 
@@ -141,28 +146,48 @@ class Sweep:
 def sweep(
     folder: str | os.PathLike[str],
     evaluate: Callable[[dict[str, Tensor]], Any],
-    sigma_rels: Iterable[float],
+    sigma_rels: Iterable[schedules._Given] = (),
     *,
+    schedules: Iterable[schedules._Given] = (),
     maximize: bool = False,
     progress: bool = True,
     **options: Any,
 ) -> Sweep:
-    """Score `evaluate(weights)` for each width. The lowest is the best, unless `maximize`.
+    """Score `evaluate(weights)` for several averages of a run.
 
-    The options are those of `synthesize`.
+    Args:
+        sigma_rels: The widths to try. A schedule among them stands for itself.
+        schedules: The schedules to try. A number among them is a decay, and is `Constant(decay)` in the result.
+        maximize: Whether the highest score is the best. By default the lowest is.
+        options: Those of `synthesize`.
     """
     from tqdm import tqdm
 
-    widths = [schedules.PowerFunction(sigma_rel).sigma_rel for sigma_rel in sigma_rels]
-    if not widths:
-        raise ValueError("sigma_rels is empty. Pass the widths to try, for example [0.03, 0.06, 0.1].")
+    candidates = _candidates(sigma_rels, schedules)
     scores, residuals = {}, {}
-    for width in tqdm(widths, desc="sigma_rel", disable=not progress):
-        weights = synthesize(folder, width, **options)
-        scores[width] = arguments.real("What evaluate returns", evaluate(weights))
-        residuals[width] = weights.residual
+    for key, schedule in tqdm(candidates.items(), desc="sweep", disable=not progress):
+        weights = synthesize(folder, schedule=schedule, **options)
+        scores[key] = arguments.real("What evaluate returns", evaluate(weights))
+        residuals[key] = weights.residual
         del weights  # Or two models would be alive during the next synthesis.
-    valid = [width for width in widths if not math.isnan(scores[width])]
+    valid = [key for key, score in scores.items() if not math.isnan(score)]
     if not valid:
         raise ValueError("evaluate returned NaN for every width. Check it, and the weights that it is given.")
     return Sweep(scores, residuals, (max if maximize else min)(valid, key=scores.__getitem__))
+
+
+def _candidates(sigma_rels: Iterable[Any], others: Iterable[Any]) -> dict[Any, Callable[[int], float]]:
+    """The schedules to try, each under the key that it will have in the result."""
+    candidates: dict[Any, Callable[[int], float]] = {}
+    for given in sigma_rels:
+        if isinstance(given, str) or callable(given):
+            candidates[given] = schedules._checked(given)
+        else:
+            profile = schedules.PowerFunction(given)
+            candidates[profile.sigma_rel] = profile
+    for given in others:
+        schedule = schedules._checked(given)
+        candidates[given if isinstance(given, str) else schedule] = schedule
+    if not candidates:
+        raise ValueError("sigma_rels is empty. Pass the widths to try, for example [0.03, 0.06, 0.1], or schedules=.")
+    return candidates

@@ -19,6 +19,7 @@ OPTIONS = {
     "name": "slow",
     "save_average": True,
     "validate_original_weights": True,
+    "compare": True,
     "beta": 0.9,
     "update_after_step": 2,
     "update_every": 3,
@@ -53,10 +54,11 @@ def fit(tmp_path, monkeypatch):
     """Runs `fit --config`, and returns the callback as built again from the config that the run saved."""
     monkeypatch.chdir(tmp_path)
 
-    def fit(**options):
+    def fit(batches=64, **options):
         callback = {"class_path": "emapytree.lightning.EMACallback", "init_args": options}
         trainer = {"callbacks": [callback], "max_steps": 8, "accelerator": "cpu", "limit_val_batches": 0}
         trainer |= {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        trainer["limit_train_batches"] = batches
         (tmp_path / "config.yaml").write_text(yaml.safe_dump({"trainer": trainer}))
         for given, saved in (("config.yaml", "saved.yaml"), ("saved.yaml", "again.yaml")):
             monkeypatch.setattr(sys, "argv", ["main.py", "fit", "--config", given])
@@ -105,6 +107,12 @@ def test_lightning_cli_gives_a_number_a_function_and_a_model(fit):
     assert callback.ema.ema_pytree is callback.options["ema_pytree"]
 
 
+def test_lightning_cli_gives_auto_epochs_and_a_share(fit):
+    assert fit(schedule="auto").ema.schedule == schedules.PowerFunction(0.075)
+    assert fit(schedule="auto", update_after_step=0.75).ema.update_after_step == 6
+    assert fit(schedule="auto", update_every="epoch", batches=1).options["update_every"] == "epoch"
+
+
 @pytest.mark.parametrize("module", [lightning, huggingface])
 def test_hydra_gives_every_option(module):
     def build(**options):
@@ -114,6 +122,7 @@ def test_hydra_gives_every_option(module):
         return callback, EMAPytree(torch.nn.Linear(2, 2), **callback.options)
 
     check_options(*build(**OPTIONS))
+    assert build(schedule="auto")[1].schedule == schedules.PowerFunction(0.075)
     for kind, fields in SCHEDULES:
         _, ema = build(schedule={"_target_": f"emapytree.schedules.{kind}", **fields})
         assert ema.schedule == getattr(schedules, kind)(**fields)

@@ -25,7 +25,7 @@ LAYERS = [
     ["_engine"],
     ["_settings", "_upgrade", "_module"],
     ["_ema"],
-    ["integration", "posthoc"],
+    ["_compare", "integration", "posthoc"],
     ["_optim"],
     ["__init__"],
     ["checkpoints", "compat", "huggingface", "lightning", "migrate", "plot"],
