@@ -82,10 +82,11 @@ def report(runs):
         print(f"| {name} | " + " | ".join(cells) + " |")
     counts = [str(sum(is_worse_than_raw(run, method) for run in runs.values())) for method in methods]
     print(f"| Runs of {len(runs)} that are 0.5% worse than raw | " + " | ".join(counts) + " |")
-    for label, lags_much in (("over", True), ("at most", False)):
-        found = [
-            (run, name) for run in runs.values() for name, lag in run["lags"].items() if (lag > 1 / 3) == lags_much
-        ]
+    lagging = {"over": [], "at most": []}
+    for run in runs.values():
+        for name, lag in run["lags"].items():
+            lagging["over" if lag > 1 / 3 else "at most"].append((run, name))
+    for label, found in lagging.items():
         worse, poor = sum(is_worse_than_raw(*each) for each in found), sum(excess(*each) > 0.01 for each in found)
         print(f"Of {len(found)} averages with a lag {label} a third: {worse} worse than raw, {poor} with 1% excess.")
 

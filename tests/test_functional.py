@@ -15,10 +15,10 @@ from emapytree import EMAPytree, schedules
 from emapytree.functional import average, init, optax_average, update
 from emapytree.schedules import Constant, Debiased
 
+from helpers import may_lag
+
 VALUES = np.random.default_rng(0).normal(size=(30, 4)).astype("float32")
 HALF = functools.partial(update, schedule=Constant(0.5))
-
-from helpers import may_lag
 
 
 @pytest.mark.parametrize("library", [jnp, torch, np])

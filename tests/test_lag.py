@@ -67,7 +67,7 @@ def test_auto_is_the_power_function_wherever_a_schedule_is_taken():
     expected = (steps[1:] * ((steps / 100) ** (profile.gamma + 1)).diff()).sum()
     close({"class": ema(), "functional": functional.average(state)}, {"class": expected, "functional": expected})
     assert len(plot.schedules("auto", 50).axes[0].lines) == 1
-    with pytest.raises(TypeError, match="must be \"auto\", a decay.*'Auto'"):
+    with pytest.raises(TypeError, match=r'must be "auto", a decay.*Auto'):
         counter(schedule="Auto")
 
 
