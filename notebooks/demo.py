@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from tqdm import trange
 
-from emapytree import EMAPytree
+from emapytree import EMAPytree, compare
 
 STEPS, BATCH, EVALUATE_EVERY = 3000, 32, 25
 
@@ -23,7 +23,7 @@ def main(plot_path="demo.png"):
 
     model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 10))
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, weight_decay=0.1)
-    ema = EMAPytree(model, beta=0.999, update_after_step=100, update_every=1)
+    ema = EMAPytree(model, schedule="auto")
     ema.attach(optimizer)
 
     curves = {"raw": [], "averaged": []}
@@ -41,17 +41,20 @@ def main(plot_path="demo.png"):
 
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    print(f"On {len(test_y)} held-out digits:")
     for label, curve in curves.items():
         steps, accuracies, losses = zip(*curve)
-        print(f"  {label:>8} weights: accuracy {accuracies[-1]:.1%}, loss {losses[-1]:.4f}")
         left.plot(steps, accuracies, label=label)
         right.plot(steps, losses, label=label)
     left.set(xlabel="step", ylabel="held-out accuracy", ylim=(0.88, 1))
     right.set(xlabel="step", ylabel="held-out loss", yscale="log")
     left.legend()
     figure.savefig(plot_path)
-    print(f"{ema}\nThe curves are in {plot_path}")
+
+    print(f"Loss on {len(test_y)} held-out digits:")
+    print(compare(lambda model: cross_entropy(model(test_x), test_y), ema))
+    print("\nAccuracy:")
+    print(compare(lambda model: (model(test_x).argmax(1) == test_y).float().mean(), ema, maximize=True))
+    print(f"\n{ema}\nThe curves are in {plot_path}")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def test_a_notebook_runs_and_draws(path, monkeypatch):
 def test_the_demos_average_beats_its_raw_weights(tmp_path):
     code = f"import runpy; runpy.run_path({str(ROOT / 'notebooks' / 'demo.py')!r}, run_name='__main__')"
     printed = python(code, tmp_path / "demo.png", OMP_NUM_THREADS="1")
-    raw, averaged = map(float, re.findall(r"loss ([\d.]+)", printed))
+    raw, averaged = map(float, re.findall(r'^(?:raw|1: "auto") .*?([\d.]+)(?:  best)?$', printed, re.MULTILINE)[:2])
     assert averaged < raw
     assert "kernel=numba" in printed
     assert (tmp_path / "demo.png").stat().st_size

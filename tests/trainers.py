@@ -249,8 +249,9 @@ def check_adapter(folder, gather=full, **options):
 def comparing_under_ddp(folder):
     import test_callbacks_choosing as choosing
 
-    choosing.check_comparing(choosing.LightningRun, folder / "lightning", sets=2, strategy="ddp", devices=2)
-    choosing.check_comparing(choosing.TrainerRun, folder / "trainer", sets=2, ddp_backend="gloo")
+    options = {"sets": 2, "data": torch.cat([choosing.X, -choosing.X])}
+    choosing.check_comparing(choosing.LightningRun, folder / "lightning", **options, strategy="ddp", devices=2)
+    choosing.check_comparing(choosing.TrainerRun, folder / "trainer", **options, ddp_backend="gloo")
 
 
 def trainer_ddp(folder):
