@@ -208,7 +208,9 @@ def check_comparing(kind, folder, **options):
         return kind.Callback(schedule=0.4, name="fast", compare=compare), slow
 
     compared, plain, bare = run("compared", *pair(True)), run("plain", *pair(False)), run("bare")
-    same(compared.model, bare.model)
+    same(compared.model, plain.model)
+    for step, weights in bare.weights.items():
+        same(compared.weights[step], weights)
     assert merged(compared) == merged(plain) != merged(bare)
     assert compared.best() == plain.best()
     assert merged(compared, "raw") == merged(bare)

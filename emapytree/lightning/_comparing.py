@@ -76,10 +76,19 @@ def _run_unseen(loop: Any, run: Callable[[], Any]) -> _Scores:
                 _seen_batches_per_dataloader=copy.copy(loop._seen_batches_per_dataloader),
             )
         )
+        stack.enter_context(keeping_buffer_sync(trainer))
         for module in trainer.lightning_module.modules():
             stack.enter_context(_with_copied_state(module))
         by_loader = run()
         return _Scores(by_loader, dict(trainer.callback_metrics))
+
+
+def keeping_buffer_sync(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """DDP sends the first rank's buffers to the others once after each step. A swap undoes that, so it stays due."""
+    wrapper = trainer.strategy.model
+    if not isinstance(wrapper, nn.parallel.DistributedDataParallel):
+        return contextlib.nullcontext()
+    return replaced(wrapper, require_forward_param_sync=wrapper.require_forward_param_sync)
 
 
 def _with_copied_state(module: nn.Module) -> contextlib.AbstractContextManager[None]:
