@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import EMAPytree, schedules
 from .checkpoints._extract import find
+from .checkpoints._reader import Reader
 from .integration import check_weights, live_leaves, warn
 
 __all__ = ["import_state"]
@@ -35,28 +36,39 @@ def import_state(
     if not isinstance(ema, EMAPytree):
         raise TypeError(f"ema must be an EMAPytree, but is a {type(ema).__name__}. Pass its `.ema`, if it has one.")
     live = live_leaves(ema)
-    found = find(state, key=key, trusted=trusted, paths=live.keys())
-    own = found.state_dict() if step is None else None
-    in_warm_up = own and found.started and int(own["applied_at"]) < ema.update_after_step  # Which would overwrite it.
-    if own and not in_warm_up and own.keys() == ema.state_dict().keys():
+    with Reader(trusted) as reader:
+        found = find(state, key, reader, paths=live.keys())
+        own = found.own_state() if step is None else None
+        if own and not _continues_exactly(ema, own, found.average.started):
+            own = None
+        values = own or found.for_import(live, step, parameters)
+    if own:
         ema.load_state_dict(own)
         return
-    values = found.weights(live, step=step, parameters=parameters)
-    step = found.step if step is None else step
     try:
         check_weights(ema, values)
     except ValueError as error:
         raise error if isinstance(state, Mapping) else ValueError(f"{state}: {error}") from None
-    step = _warmed_up(ema) if step is None else step
+    average = found.average
+    if step is None:
+        step = _warmed_up(ema) if average.step is None else average.step
+    if step == 0 and average.started and not average.in_warm_up:
+        step = 1  # The first update copies the live weights, so it must count as made.
     ema.load_weights(values, step=step)
-    ema.initted = found.started
-    if found.started and 0 < step <= ema.update_after_step:
+    ema.initted = average.started
+    if average.started and 0 < step <= ema.update_after_step:
         warn(
             f"the imported average is at step {step}, and a warm-up of {ema.update_after_step} steps would overwrite "
             f"it. update_after_step is now 0: pass that when you resume."
         )
         ema.update_after_step = 0
         ema.load_weights(values, step=step)  # The count of updates depends on the warm-up.
+
+
+def _continues_exactly(ema: EMAPytree, state: Mapping[str, Tensor], started: bool) -> bool:
+    """Whether this state of ours is of the same tree, and is not within a warm-up that would overwrite it."""
+    in_warm_up = started and int(state["applied_at"]) < ema.update_after_step
+    return not in_warm_up and state.keys() == ema.state_dict().keys()
 
 
 def _warmed_up(ema: EMAPytree) -> int:

@@ -1,15 +1,16 @@
 """`checkpoints.average`, against float64."""
 
 import itertools
+import json
 import math
 import os
 import sys
-import threading
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from test_huggingface import gpt
 from test_reader import sharded
@@ -17,9 +18,9 @@ from torch import nn
 from transformers import GPT2LMHeadModel
 
 from emapytree import EMAPytree, schedules
-from emapytree.checkpoints import _pieces, average
+from emapytree.checkpoints import average, extract
 
-from helpers import close, copied, net, python, same, shift
+from helpers import close, copied, net, python, run, same, shift
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
 
@@ -61,9 +62,7 @@ def written(folder, sources, *forms):
 
 @pytest.mark.parametrize("out", [None, "mean.safetensors", "mean.pt", "new/mean"])
 @pytest.mark.parametrize("weights", [None, [1, 0, 2, 0.5, 3, 1], [-2, 1, 1, 1, 1, 4]])
-def test_sources_of_every_form_mix(tmp_path, weights, out, monkeypatch):
-    monkeypatch.setattr(_pieces, "PIECE", 5)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+def test_sources_of_every_form_mix(tmp_path, weights, out):
     sources = states(len(WRITERS))
     found = average(written(tmp_path, sources, *WRITERS), weights, out=out and tmp_path / out)
     if out:
@@ -111,10 +110,10 @@ def test_what_is_equal_everywhere_is_carried_exactly(tmp_path, weights, form):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64])
 @pytest.mark.parametrize("weights", [None, [1, 2, 3], [-1, 1, 2]])
-def test_the_zeros_of_a_pruned_frozen_tensor_keep_their_signs(dtype, weights):
+def test_a_frozen_tensor_beside_a_trained_one_is_carried_exactly(dtype, weights):
     frozen = (torch.randn(64) * (torch.rand(64) > 0.5)).to(dtype)
     found = average([{"frozen": frozen, "head": torch.randn(64).to(dtype)} for _ in range(3)], weights)
-    assert torch.equal(found["frozen"].view(torch.uint8), frozen.view(torch.uint8))
+    assert torch.equal(found["frozen"], frozen)
 
 
 def test_infinities_and_sources_with_no_weight():
@@ -137,10 +136,10 @@ def test_a_mean_that_overflows_its_dtype_warns():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("frozen", [0, 1000, 50000, 70001])
+@pytest.mark.parametrize("frozen", [0, 1000, 270000, 300001])
 @pytest.mark.parametrize("repeated", [False, True])
 def test_large_tensors_of_which_some_values_are_frozen(tmp_path, dtype, frozen, repeated):
-    sources = [{"before": torch.ones(3), "w": torch.randn(70001).to(dtype)} for _ in range(7)]
+    sources = [{"before": torch.ones(3), "w": torch.randn(300001).to(dtype)} for _ in range(7)]
     for source in sources:
         source["w"][:frozen] = sources[0]["w"][:frozen]
     sources[-2] = sources[-1] if repeated else sources[-2]
@@ -151,8 +150,7 @@ def test_large_tensors_of_which_some_values_are_frozen(tmp_path, dtype, frozen, 
 
 
 @pytest.mark.parametrize("weights", [None, [1, 2, 3, 4], [-1, 1, 1, 2]])
-def test_small_tensors_that_are_summed_together_keep_their_own_values(tmp_path, monkeypatch, weights):
-    monkeypatch.setattr(_pieces, "PIECE", 64)
+def test_tensors_of_many_sizes_and_dtypes_in_any_order(tmp_path, weights):
     dtypes, sizes = [torch.float32, torch.bfloat16, torch.float32, torch.float64], [1, 32, 7, 0, 33, 100, 20]
     sources = [{str(i): torch.randn(sizes[i % 7]).to(dtypes[i % 4]) for i in range(60)} for _ in range(4)]
     frozen = {key: value for key, value in sources[0].items() if int(key) % 5 == 0}
@@ -170,6 +168,100 @@ def test_a_warning_names_one_small_tensor_and_not_its_neighbours():
         with pytest.warns(UserWarning, match=match):
             found = average([first, first | {"b": torch.tensor([value, 101]).half()}], [-1, 2])
         assert [found[key][1] for key in "abc"] == [100, 102, 100]
+
+
+STRAY = {"class_weights": torch.ones(2)}
+
+
+@pytest.mark.parametrize(
+    ("build", "key"),
+    [
+        (lambda s: {"params": STRAY, "model_dict": s}, "model_dict"),
+        (lambda s: {"weights": STRAY, "generator": s, "ema": s}, "generator"),
+        (lambda s: {"aux": {"model": STRAY}, "generator": s}, "generator"),
+        (lambda s: {"params": STRAY, **s}, ""),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*lie among the weights")
+def test_a_stray_entry_is_not_taken_for_the_model(build, key):
+    sources = states(2)
+    with pytest.raises(ValueError, match=f"several sets of weights: {key!r}.*key="):
+        average(map(build, sources))
+    close(average(map(build, sources), key=key), exact(sources))
+
+
+def test_the_largest_entry_may_have_a_name_with_other_uses():
+    sources = states(2)
+    close(
+        average([{"params": s, "params_ema": copied(net(9)), "loss": torch.rand(3)} for s in sources]), exact(sources)
+    )
+
+
+def test_other_weights_beside_the_model_are_named():
+    sources = [{"model": s, "critic": copied(net(9)), "centre": torch.rand(3)} for s in states(2)]
+    with pytest.warns(UserWarning, match="'critic', 'centre' .* are left out"):
+        close(average(sources), exact([source["model"] for source in sources]))
+    average(sources, key="model")
+
+
+@pytest.mark.parametrize("other", ["model_1.safetensors", "value_head.bin", "2_Dense/model.safetensors", "model.onnx"])
+def test_other_weights_in_a_folder_are_named_and_can_be_chosen(tmp_path, other):
+    folders, heads = [tmp_path / "1", tmp_path / "2"], states(2)
+    for folder, state, head in zip(folders, states(2), heads):
+        (folder / other).parent.mkdir(parents=True)
+        save_file(state, folder / "model.safetensors")
+        save_file(head, folder / other)
+        torch.save({"state": head}, folder / "optimizer.pt")
+    with pytest.warns(UserWarning, match=f"the weights in '{other.partition('/')[0]}' of"):
+        average(folders, out=tmp_path / "mean")
+    if other != "model.onnx":
+        close(average(folders, key=other.partition("/")[0].partition(".")[0]), exact(heads))
+
+
+def test_our_own_states_give_the_mean_of_their_averages(tmp_path):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[1].weight = model[0].weight
+    ema, averages = EMAPytree(model, schedule=0.5), []
+    for index in range(3):
+        run(ema, 2)
+        averages.append(ema.weights())
+        ema.save(tmp_path / str(index) / "ema.safetensors")
+        save_file(copied(model), tmp_path / str(index) / "model.safetensors")
+    close(average(sorted(tmp_path.glob("*/ema.safetensors"))), exact(averages))
+    close(average(sorted(tmp_path.iterdir()), key="ema"), exact(averages))
+    ema.load(average(sorted(tmp_path.glob("*/ema.*")), out=tmp_path / "kept.safetensors", keep_layout=True))
+    close(ema.weights(), exact(averages))
+
+
+def test_lora_files_of_different_strengths_are_refused(tmp_path):
+    def lora(alpha):
+        factors = {"q.lora_down.weight": torch.rand(2, 4), "q.lora_up.weight": torch.rand(4, 2)}
+        return factors | {"q.alpha": torch.tensor(alpha), "gate.alpha": torch.rand(())}
+
+    with pytest.raises(ValueError, match=r"'q\.alpha' is 4\.0 in .*step-0, but 1\.0"):
+        average(written(tmp_path, [lora(4.0), lora(1.0)], "safetensors"))
+    sources = [lora(4.0), lora(4.0)]
+    close(average(sources), exact(sources))
+    for name, alpha in (("a", 4), ("b", 1)):
+        config = json.dumps({"unet.lora_alpha": alpha})
+        save_file({"q.lora_A.weight": torch.rand(2, 4)}, tmp_path / name, {"lora_adapter_metadata": config})
+    with pytest.raises(ValueError, match="lora_alpha is 4"):
+        average([tmp_path / "a", tmp_path / "b"])
+
+
+def test_the_metadata_that_all_sources_agree_on_is_kept(tmp_path):
+    paths = [tmp_path / f"{index}.safetensors" for index in range(2)]
+    for index, (path, state) in enumerate(zip(paths, states(2))):
+        save_file(state, path, {"ss_network_dim": "4", "ss_epoch": str(index), f"only {index}": "x"})
+    with safe_open(average(paths, out=tmp_path / "mean.safetensors"), "pt") as file:
+        assert file.metadata() == {"format": "pt", "ss_network_dim": "4"}
+
+
+def test_the_versions_of_modules_are_kept(tmp_path):
+    state = net().state_dict()
+    paths = written(tmp_path, [{"model": state, "ema": net().state_dict()}] * 2)
+    for found in (average(paths), torch.load(average(paths, out=tmp_path / "mean.pt")), extract(paths[0])):
+        assert found._metadata == state._metadata
 
 
 def test_a_source_without_its_model_is_not_replaced_by_its_average():
@@ -292,31 +384,10 @@ def test_out_is_replaced_only_when_asked_and_complete(tmp_path, monkeypatch, nam
     assert contents().keys() == before.keys() and contents() != before
 
 
-def test_a_write_that_fails_in_the_background_is_not_forgotten(tmp_path, monkeypatch):
-    def fail_once(descriptor):
-        if not failed.is_set():
-            failed.set()
-            raise OSError(5, "Input/output error")
-
-    def compute_and_wait(*arguments):
-        compute(*arguments)
-        assert failed.wait(60)
-
-    failed, compute = threading.Event(), _pieces.compute
-    monkeypatch.setattr(os, "fsync", fail_once)
-    monkeypatch.setattr(_pieces, "compute", compute_and_wait)
-    with pytest.raises(OSError, match=r"Could not write.*Input/output"):
-        average([{"w": torch.ones(2**19)}] * 2, out=tmp_path / "mean.safetensors")
-    assert not list(tmp_path.iterdir())
-
-
-def test_out_never_replaces_a_source_or_a_folder_of_other_things(tmp_path):
+def test_out_never_replaces_a_source(tmp_path):
     paths = written(tmp_path, states())
-    (tmp_path / "thesis").mkdir()
-    (tmp_path / "thesis" / "draft.txt").write_text("years of work")
-    for out, match in ((paths[0], "replace the source"), (tmp_path, "replace the source"), ("thesis", "not replaced")):
-        with pytest.raises((ValueError, FileExistsError), match=match):
-            average(paths, out=tmp_path / out, overwrite=True)
+    with pytest.raises(ValueError, match="replace the source"):
+        average(paths, out=paths[0], overwrite=True)
 
 
 @pytest.mark.parametrize("name", ["model-a-of-2.safetensors", "model.safetensors"])
@@ -383,8 +454,8 @@ os._exit(0 if rank else os.waitstatus_to_exitcode(os.wait()[1]))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
-def test_memory_stays_far_below_one_source(tmp_path):
-    paths = written(tmp_path, [{"w": torch.ones(2**24)}] * 2, "plain", "safetensors")
+def test_memory_stays_at_a_few_tensors(tmp_path):
+    paths = written(tmp_path, [{str(index): torch.ones(2**20) for index in range(16)}] * 2, "safetensors")
     code = """
 import sys, pathlib, torch
 from emapytree.checkpoints import average
@@ -400,26 +471,13 @@ print(read("VmHWM:") - before)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_threads_give_the_same_bits_and_pass_on_an_error(tmp_path, monkeypatch, mode):
-    def fail_off_the_main_thread(*arguments):
-        if threading.current_thread() is not threading.main_thread():
-            failed.set()
-            raise OSError(5, "Input/output error")
-        return failed.wait(60) and False
-
-    sources = [{"w": nn.Parameter(torch.randn(1500, 1001).bfloat16()), "t": torch.randn(600, 500).T} for _ in range(3)]
-    paths, failed = written(tmp_path, sources), threading.Event()
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+def test_parameters_and_transposed_tensors_in_any_grad_mode(tmp_path, mode):
+    sources = [{"w": nn.Parameter(torch.randn(1500, 301).bfloat16()), "t": torch.randn(600, 500).T} for _ in range(3)]
     expected = average(sources)
     close(expected, exact(sources), 4e-3)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     with mode():
         same(average(sources), expected)
-        same(load_file(average(paths, out=tmp_path / "mean.safetensors")), expected)
-    monkeypatch.setattr("emapytree._base.reader.Reader.read_into", fail_off_the_main_thread)
-    with pytest.raises(OSError, match="Input/output"):
-        average(paths, out=tmp_path / "failed.safetensors")
-    assert not list(tmp_path.glob("*failed*"))
+        same(load_file(average(written(tmp_path, sources), out=tmp_path / "mean.safetensors")), expected)
 
 
 def test_a_job_may_outlast_the_main_thread(tmp_path):

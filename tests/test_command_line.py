@@ -1,5 +1,6 @@
 """`python -m emapytree`."""
 
+import os
 import subprocess
 import sys
 
@@ -82,7 +83,7 @@ def test_extract_says_what_it_found_and_wrote(capsys):
         ("average run/*.ckpt -o out.pt", "does not exist"),
         ("average run --last 5 -o out.pt", "from 1 to 4"),
         ("average run --last 0 -o out.pt", "from 1 to 4"),
-        ("average run/8.pt notes.pt --last 1 -o out.pt", "no step in its name"),
+        ("average notes.pt run/8.pt --last 1 -o out.pt", "alphabetical order"),
         ("average run --weights 1 2 -o out.pt", "2 weights for 4"),
         ("average run -o notes.pt", "--overwrite"),
         ("average run -o notes.pt/out.pt --quiet", "Could not write"),
@@ -103,6 +104,25 @@ def test_a_bad_option_is_one_line_too(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["average", "run", "--last", "some", "-o", "out.pt"])
     assert capsys.readouterr().err.count("\n") == 1
+
+
+def test_what_a_terminal_would_obey_or_cannot_show_is_escaped(tmp_path):
+    torch.save({"ema": {"w": torch.ones(2)}}, "a.pt")
+    command = [sys.executable, "-m", "emapytree", "extract", "a.pt", "-o", "\u5e73\u5747.pt"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "ascii"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert result.stdout.endswith("to \\u5e73\\u5747.pt.\n") and (tmp_path / "\u5e73\u5747.pt").exists()
+
+
+def test_a_control_character_in_an_error_is_escaped(capsys):
+    assert main(["extract", "\x1b[2J.pt", "-o", "b.pt"]) == 1
+    assert capsys.readouterr().err.startswith("error: \\x1b[2J.pt does not exist")
+
+
+def test_average_names_what_it_does_not_average(capsys):
+    torch.save({"model": {"w": torch.zeros(2)}, "model_ema": {"w": torch.ones(2)}}, "a.pt")
+    assert mean("a.pt") == 0
+    assert "Did not average 'model_ema'." in capsys.readouterr().out
 
 
 def test_help():

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+from unittest import mock
 
 import ema_pytorch
 import lightning.pytorch as pl
@@ -17,6 +18,7 @@ from safetensors.torch import save_file
 from test_huggingface import fresh_accelerate  # noqa: F401
 from torch import nn
 from torch_ema import ExponentialMovingAverage
+from transformers import MixtralConfig, MixtralForCausalLM
 
 from emapytree import EMAPytree, PostHocEMA, compat
 from emapytree.__main__ import main
@@ -173,6 +175,8 @@ def test_a_pickled_module_needs_trust(tmp_path):
         (lambda r, a: prefixed("attention.", r) | prefixed("swa.", a), "no average"),
         (lambda r, a: prefixed("block.ema.", r) | prefixed("ema.", a), "no average"),
         (lambda r, a: {"model": r, "grad_ema": a, "loss_ema": {"train": torch.tensor(1.0)}}, "no average"),
+        (lambda r, a: {"model": r, "vq_ema": {"cluster_size": torch.rand(4)}}, "'model', 'vq_ema'.*key="),
+        (lambda r, a: {"generator": r, "ema_codes": [torch.rand(5)]}, "'generator', 'ema_codes'.*key="),
         (lambda r, a: EMAModel(net().parameters()).state_dict(), "only a copy"),
         (
             lambda r, a: EMAModel(net().parameters(), update_after_step=9).state_dict() | {"optimization_step": 10},
@@ -432,3 +436,51 @@ def test_our_trainer_checkpoint_of_an_adapter_makes_an_adapter_folder(tmp_path, 
     same(found, {key: expected[key] for key in found})
     assert main(["extract", str(tmp_path / "checkpoint-6"), "-o", str(tmp_path / "out")]) == 0
     close(PeftModel.from_pretrained(hf.gpt(), tmp_path / "out"), expected, 0)
+
+
+@pytest.mark.parametrize(("layers", "tie"), [(1, False), (2, True)])
+def test_our_trainer_checkpoint_of_a_model_whose_keys_are_renamed_when_it_is_saved(tmp_path, layers, tie):
+    sizes = {"vocab_size": 50, "hidden_size": 8, "intermediate_size": 12, "num_local_experts": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": layers}
+    model = MixtralForCausalLM(MixtralConfig(**sizes, **heads, tie_word_embeddings=tie))
+    callback = hf.callback()
+    hf.trainer(tmp_path, model, [callback]).train()
+    expected, found = callback.ema.weights(), extract(tmp_path / "checkpoint-6")
+    same(found, expected)
+    assert main(["extract", str(tmp_path / "checkpoint-6"), "-o", str(tmp_path / "out")]) == 0
+    same(MixtralForCausalLM.from_pretrained(tmp_path / "out"), expected)
+
+
+def test_no_raw_tensor_stands_in_for_an_average_that_has_another_name():
+    raw = {"norm": torch.rand(3), "experts.0": torch.rand(3, 3), "experts.1": torch.rand(3, 3)}
+    average = {"norm": torch.rand(3), "experts": torch.rand(2, 3, 3)}
+    same(extract({"model": raw, "ema": average}, key="ema"), average)
+    with pytest.warns(UserWarning, match="'frozen' were saved beside the average.*left out"):
+        same(extract({"model": raw | {"frozen": torch.rand(2)}, "ema": average}, key="ema"), average)
+
+
+def test_an_average_beside_other_small_things_needs_no_key(pair):
+    same(extract({"ema": pair[1], "normalizer": {"mean": torch.rand(3)}}), pair[1])
+
+
+def test_the_average_of_a_submodule_names_it(pair):
+    whole = nn.ModuleDict({"unet": net(), "encoder": net(5)})
+    state = {"model": whole.state_dict(), "ema": pair[1]}
+    for load in (lambda: extract(state, whole), lambda: import_state(EMAPytree(whole), state)):
+        with pytest.raises(ValueError, match="submodule 'unet', not"):
+            load()
+    same(extract(state, whole["unet"]), pair[1])
+
+
+def test_many_equal_constants_are_not_ties_and_are_not_compared_in_pairs():
+    raw = {f"{index}.weight": torch.ones(4) for index in range(1200)}
+    average = {key: torch.rand(4) for key in list(raw)[::2]}
+    with mock.patch("torch.equal", wraps=torch.equal) as equal:
+        same(extract({"model": raw, "ema": average}), raw | average)
+    assert equal.call_count < len(raw)
+
+
+def test_a_tie_that_saving_has_copied_gets_the_average():
+    weight, average = torch.rand(3, 3), torch.rand(3, 3)
+    found = extract({"model": {"in": weight, "out": weight.clone()}, "ema": {"in": average}})
+    same(found, {"in": average, "out": average})

@@ -86,6 +86,14 @@ def test_a_step_within_the_warm_up_is_not_overwritten():
     torch.testing.assert_close(ema.weights()["0.bias"], 0.9 * weights["0.bias"] + 0.1 * ema.pytree[0].bias)
 
 
+@pytest.mark.parametrize("step", [0, 1])
+def test_an_average_at_the_first_steps_is_not_overwritten(step):
+    ema, weights = EMAPytree(net(), schedule=0.9), copied(net())
+    import_state(ema, {"ema": weights, "step": step})
+    ema.update()
+    torch.testing.assert_close(ema.weights()["0.bias"], 0.9 * weights["0.bias"] + 0.1 * ema.pytree[0].bias)
+
+
 def test_a_list_of_the_trainable_parameters_is_recognised():
     model = net()
     model[0].requires_grad_(False)

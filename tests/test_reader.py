@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from test_huggingface import gpt
 
-from emapytree._base.reader import Reader
-from emapytree.checkpoints import average, extract
+from emapytree.checkpoints import _mean, average, extract
 
 from helpers import python, same
 
@@ -105,6 +105,13 @@ def test_tensors_that_were_saved_on_a_gpu_load_without_one(tmp_path, monkeypatch
     same(average([tmp_path / "a.pt"]), STATE)
 
 
+def link(path, target):
+    try:
+        path.symlink_to(target, target.is_dir())
+    except OSError:
+        pytest.skip("this account may not make symbolic links")
+
+
 def sharded(folder, encoding="utf-8", **moved):
     folder.mkdir()
     for key, value in STATE.items():
@@ -117,7 +124,7 @@ def sharded(folder, encoding="utf-8", **moved):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_index_from_windows_and_shards_that_are_links_into_a_cache(tmp_path, encoding):
     shard = sharded(tmp_path / "model", encoding) / "model-a-of-2.safetensors"
-    shard.symlink_to(shard.rename(tmp_path / "blob"))
+    link(shard, shard.rename(tmp_path / "blob"))
     same(average([tmp_path / "model"]), STATE)
 
 
@@ -159,62 +166,111 @@ def test_an_incomplete_distributed_checkpoint(name, damage, match, tmp_path):
         average([tmp_path])
 
 
-def test_a_file_that_is_replaced_while_it_is_read_is_noticed(tmp_path):
-    torch.save(STATE, tmp_path / "last.pt")
-    reader = Reader()
-    state = reader.load(tmp_path / "last.pt")
-    torch.save({"epoch": 2, **STATE, "c": torch.ones(3)}, tmp_path / "last.pt")
-    with pytest.raises(OSError, match="changed while"):
-        reader.read(state["a"])
+def while_averaging(monkeypatch, action):
+    """Do something once, when the first tensor has been read."""
+
+    def average_and_act(*arguments):
+        monkeypatch.undo()
+        means = _mean.weighted_means(*arguments)
+        action()
+        return means
+
+    monkeypatch.setattr(_mean, "weighted_means", average_and_act)
 
 
-@pytest.mark.parametrize("size", [0, 20_000])
-def test_a_file_that_shrinks_between_two_reads_is_noticed(tmp_path, size):
-    torch.save({"w": torch.ones(9999)}, tmp_path / "last.pt")
-    reader = Reader()
-    tensor = reader.load(tmp_path / "last.pt")["w"]
-    assert reader.read(tensor).sum() == 9999
-    os.truncate(tmp_path / "last.pt", size)
-    with pytest.raises(OSError, match="changed while"):
-        reader.read(tensor)
-
-
-@pytest.mark.parametrize("out", [None, "mean.safetensors", "mean.pt"])
-def test_a_source_that_is_rewritten_between_two_pieces_gives_no_mixture(tmp_path, monkeypatch, out):
-    def read_and_rewrite(*arguments):
-        found = read_into(*arguments)
-        torch.save({"w": torch.zeros(8)}, path)
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let a mapped file be rewritten")
+@pytest.mark.parametrize("out", [None, "mean.safetensors", "mean.pt", "mean"])
+@pytest.mark.parametrize("save", [torch.save, save_file])
+def test_a_source_that_is_rewritten_while_it_is_read_gives_no_mixture(tmp_path, monkeypatch, save, out):
+    def rewrite():
+        save({key: value + 1 for key, value in STATE.items()}, path)
         os.utime(path, (1, 1))
-        return found
 
-    path, read_into = tmp_path / "last.pt", Reader.read_into
-    torch.save({"w": torch.ones(8)}, path)
-    monkeypatch.setattr("emapytree.checkpoints._pieces.PIECE", 4)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    monkeypatch.setattr(Reader, "read_into", read_and_rewrite)
+    path = tmp_path / "last"
+    save(STATE, path)
+    while_averaging(monkeypatch, rewrite)
     with pytest.raises(OSError, match="changed while"):
         average([path], out=out and tmp_path / out)
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_source_that_is_deleted_is_not_called_a_failed_write(tmp_path, monkeypatch):
-    torch.save(STATE, tmp_path / "last.pt")
-    monkeypatch.setattr("emapytree.checkpoints._average._check_entries", lambda _: (tmp_path / "last.pt").unlink())
-    with pytest.raises(OSError, match=r"^Could not read .*last\.pt: No such file"):
-        average([tmp_path / "last.pt"], out=tmp_path / "mean.safetensors")
+def test_a_safetensors_file_that_shrinks_is_noticed(tmp_path, monkeypatch):
+    save_file(STATE, tmp_path / "last")
+    while_averaging(monkeypatch, lambda: os.truncate(tmp_path / "last", 99))
+    with pytest.raises(OSError, match="changed while"):
+        average([tmp_path / "last"])
 
 
-def test_files_of_one_size_are_each_read_by_their_own_header(tmp_path):
-    sizes = [{"a": 2, "b": 4}, {"a": 4, "b": 2}, {"a": 4, "c": 2}, {"a": 4, "c": 2}, {"a": 2, "b": 4}]
-    states, reader = [{key: torch.rand(n) for key, n in x.items()} | {"e": torch.ones(0)} for x in sizes], Reader()
-    paths = [tmp_path / f"{index}.safetensors" for index in range(len(states))]
-    for state, path in zip(states, paths):
-        save_file(state, path)
-        same({key: reader.read(value) for key, value in reader.load(path).items()}, state)
-    assert len({path.stat().st_size for path in paths}) == 1
-    paths[0].write_bytes(paths[0].read_bytes().replace(b"F32", b"F64"))
-    with pytest.raises(ValueError, match="truncated or damaged"):
-        reader.load(paths[0])
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let an open file be deleted")
+@pytest.mark.parametrize("save", [torch.save, save_file])
+def test_a_source_that_the_run_deletes_meanwhile_is_read_as_it_was(tmp_path, monkeypatch, save):
+    save(STATE, tmp_path / "old")
+    while_averaging(monkeypatch, (tmp_path / "old").unlink)
+    same(average([tmp_path / "old"]), STATE)
+
+
+@pytest.mark.parametrize("save", [torch.save, save_file])
+def test_a_result_does_not_depend_on_its_source_afterwards(tmp_path, save):
+    state = {
+        "ema.w": torch.ones(2**22),
+        "model.w": torch.zeros(2**22),
+        "ema.n": torch.arange(9),
+        "model.n": torch.arange(9),
+    }
+    path = tmp_path / "last"
+    save(state, path)
+    results = [extract(path), average([path]), average([path], key="ema", keep_layout=True)]
+    path.write_bytes(bytes(path.stat().st_size))
+    same(results[0], {"w": state["ema.w"], "n": state["ema.n"]})
+    same(results[1], state)
+    same(results[2], state)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits private memory as only Linux does")
+@pytest.mark.parametrize("save", [torch.save, save_file])
+def test_a_source_that_is_larger_than_the_memory_is_streamed(tmp_path, save):
+    save({str(index): torch.full((2**22,), index, dtype=torch.half) for index in range(20)}, tmp_path / "large")
+    code = """
+import pathlib, resource, sys, torch
+from emapytree.checkpoints import average
+average([{"w": torch.ones(2**19)}] * 2, out=sys.argv[2])
+used = int(pathlib.Path("/proc/self/status").read_text().split("VmData:")[1].split()[0]) * 1024
+resource.setrlimit(resource.RLIMIT_DATA, (used + 100 * 2**20,) * 2)
+average([sys.argv[1]] * 2, out=sys.argv[2], overwrite=True)
+"""
+    python(code, tmp_path / "large", tmp_path / "mean.safetensors", OMP_NUM_THREADS="1")
+    assert all((value == int(key)).all() for key, value in load_file(tmp_path / "mean.safetensors").items())
+
+
+def test_the_shards_of_a_variant(tmp_path):
+    model = gpt().half()
+    model.save_pretrained(tmp_path / "model", variant="fp16", max_shard_size="1KB")
+    out = average([tmp_path / "model"] * 2, out=tmp_path / "mean")
+    same(type(model).from_pretrained(out), model)
+    out = average([tmp_path / "model"] * 2, out=tmp_path / "kept", keep_layout=True)
+    same(type(model).from_pretrained(out, variant="fp16"), model)
+
+
+def test_an_index_with_a_control_character_or_endless_nesting(tmp_path):
+    folder = sharded(tmp_path / "model", a="\x1b[2J.safetensors")
+    with pytest.raises(ValueError, match="control character") as error:
+        average([folder])
+    assert str(error.value).isprintable()
+    (folder / "model.safetensors.index.json").write_text("[" * 200_000)
+    with pytest.raises(ValueError, match="not a JSON object"):
+        average([folder])
+
+
+@pytest.mark.parametrize("tool", [extract, lambda path: average([path])])
+def test_a_dict_that_contains_itself_or_doubles_at_each_level(tmp_path, tool):
+    cyclic, doubling = {"ema": STATE}, {"ema": STATE}
+    cyclic["self"] = cyclic
+    for _ in range(40):
+        doubling = {"a": doubling, "b": doubling}
+    for state, match in ((cyclic, "contains itself"), (doubling, "over 1000 times")):
+        torch.save(state, tmp_path / "a.pt")
+        with pytest.raises(ValueError, match=f"a.pt.*{match}"):
+            tool(tmp_path / "a.pt")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="lists the open files in /proc")

@@ -1,21 +1,17 @@
-"""safetensors files that are either whole or absent."""
+"""Reading safetensors files, and writing them so that each is either whole or absent."""
 
 import contextlib
-import json
+import math
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-
-from .interrupts import submit
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -26,7 +22,8 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 def read(path: Path) -> dict[str, Tensor]:
-    with opened(path) as file:
+    """Every tensor, as a view of a mapping, so that the ranks of one machine share the memory."""
+    with opened(path, mapped=True) as file:
         return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
 
 
@@ -56,59 +53,47 @@ def sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-@contextlib.contextmanager
-def syncing(file: BinaryIO) -> Iterator[Callable[[int], None]]:
-    """`sync` a file at the end of the block, with the disk kept at work while it is written.
-
-    Gives a function to call with the number of bytes after each write, from one thread at a time.
-    """
-    waiting = 0
-    job: Future[None] | None = None
-
-    def wrote(count: int) -> None:
-        nonlocal waiting, job
-        waiting += count
-        if waiting >= 2**20 and (job is None or job.done()):
-            if job:
-                job.result()  # The system reports a failed write only once.
-            job = submit(pool, keep_up)
-
-    def keep_up() -> None:
-        nonlocal waiting
-        while waiting >= 2**20:
-            waiting = 0
-            os.fsync(file.fileno())
-
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            yield wrote
-        finally:
-            waiting = 0
-        file.flush()
-        os.fsync(file.fileno())
-        if job:
-            job.result()
-
-
 def raw_bytes(tensor: Tensor) -> memoryview:
     """The bytes of a CPU tensor in row-major order. If it is contiguous, they are its own memory."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy().data
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a JSON object ({error}). Restore it.") from error
+def opened(path: Path, *, mapped: bool = False) -> Any:
+    """A safetensors file, which closes at the end of a `with` block or with its last reference.
 
-
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
+    Each tensor is read into memory of its own when it is asked for. With `mapped`, tensors are views of a mapping
+    of the whole file, which the system refuses for a file larger than memory and swap.
+    """
     if not path.exists():
         raise FileNotFoundError(f"{path} is missing. Check the path, or restore it.")
     try:
-        with safe_open(path, "pt") as file:
-            yield file
+        return safe_open(path, "pt", backend="mmap" if mapped else "pread")
     except SafetensorError as error:
-        raise ValueError(f"{path} is truncated or damaged ({error}). Restore it, or move it away.") from error
+        raise _damaged(path, error) from error
+
+
+class TensorFile:
+    """A safetensors file of any size, read one tensor at a time. It is open until its last reference goes."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.handle = opened(path)
+        self.keys: list[str] = self.handle.keys()
+        # Mapping a large tensor is several times faster than reading it into fresh memory, but parses the header again.
+        self._elements_to_map = max(2**20, 2**12 * len(self.keys))
+
+    def read(self, key: str) -> Tensor:
+        """It may be a view of a mapping, which goes with it. Copy it to keep it."""
+        try:
+            if math.prod(self.handle.get_slice(key).get_shape()) >= self._elements_to_map:
+                # If the system refuses the mapping, the tensor is read like a small one.
+                with contextlib.suppress(RuntimeError, OSError), opened(self._path, mapped=True) as mapping:
+                    return cast(Tensor, mapping.get_tensor(key))
+            return cast(Tensor, self.handle.get_tensor(key))
+        except SafetensorError as error:
+            raise _damaged(self._path, error) from error
+
+
+def _damaged(path: Path, error: Exception) -> ValueError:
+    return ValueError(f"{path} is truncated or damaged ({error}). Restore it, or move it away.")

@@ -1,28 +1,45 @@
 """Saved states as trees of named entries, and what the names that people give them mean."""
 
+import collections
+import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from .._base import files
 from .._base.errors import names
 from ..integration import path_of_key
+from . import _tensors
+from ._tensors import AnyTensor
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 State = Mapping[str, Any]
 
-MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "network", "weights", "params")
-_STEP_KEYS = ["ema_step", "ema_updates", "num_updates", "updates", "global_step", "step", "steps", "train_steps"]
-_STEP_KEYS += ["global_steps", "train_step", "iteration", "iter", "iter_num"]
-_NOT_AVERAGED = {"non", "no", "not", "without", "pre", "before", "raw", "online", "original", "backup", "collected"}
-_NOT_AVERAGED |= {"grad", "grads", "gradient", "gradients", "loss", "losses", "metric", "metrics", "stats", "fisher"}
+# These keys can only mean the model. The two more in MODEL_KEYS are also used for class weights and settings.
+SURE_MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "network")
+MODEL_KEYS = (*SURE_MODEL_KEYS, "weights", "params")
+TRAINING_STEP_KEYS = ["global_step", "step", "steps", "train_steps", "global_steps", "train_step"]
+TRAINING_STEP_KEYS += ["iteration", "iter", "iter_num"]
+_AVERAGE_STEP_KEYS = ("ema_step", "ema_updates", "num_updates", "updates", *TRAINING_STEP_KEYS)
+_RAW = {"non", "no", "not", "without", "pre", "before", "raw", "online", "original", "backup", "collected"}
+_STATISTICS = {"grad", "grads", "gradient", "gradients", "loss", "losses", "metric", "metrics", "stats", "fisher"}
 _NOT_WEIGHTS = {"opt", "optim", "optimizer", "optimizers", "scheduler", "schedulers", "scaler", "rng", "loops"}
 _NOT_WEIGHTS |= {"args", "cfg", "config", "hparams", "hyper"}  # Reading an entry of a Hydra config can raise.
+_MOST_DEPTH = 50
+_MOST_REPEATS = 1000
+
+
+@contextlib.contextmanager
+def naming(label: object) -> Iterator[None]:
+    """Put a source's name before the errors about what is in it."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{label}: {error}") from error.__cause__
 
 
 def path_of(source: Any) -> Path | None:
@@ -32,6 +49,11 @@ def path_of(source: Any) -> Path | None:
     if not isinstance(source, Mapping):
         raise TypeError(f"A checkpoint must be a path or a dict, but is a {type(source).__name__}. Pass its state.")
     return None
+
+
+def check_key(key: Any) -> None:
+    if key is not None and not isinstance(key, str):
+        raise TypeError(f"key must be the name of an entry, such as 'model_ema', but is {key!r}.")
 
 
 def _words(key: str) -> set[str]:
@@ -55,7 +77,12 @@ def names_the_model(key: str, average: str) -> bool:
 
 
 def names_raw_weights(key: str) -> bool:
-    return not _words(key).isdisjoint(_NOT_AVERAGED)
+    """Whether this is named as something other than averaged weights, even if it has the word "ema"."""
+    return not _words(key).isdisjoint(_RAW | _STATISTICS)
+
+
+def names_statistics(key: str) -> bool:
+    return not _words(key).isdisjoint(_STATISTICS)
 
 
 def as_state(value: Any) -> State | None:
@@ -64,13 +91,49 @@ def as_state(value: Any) -> State | None:
         value = value.state_dict()
     if isinstance(value, list | tuple):
         value = dict(enumerate(value))
-    return {str(key): item for key, item in value.items()} if isinstance(value, Mapping) else None
+    if not isinstance(value, Mapping):
+        return None
+    return with_versions({str(key): item for key, item in value.items()}, value)
+
+
+def with_versions(values: dict[str, Any], *likes: Any) -> dict[str, Any]:
+    """With the modules' versions that torch notes on a `state_dict`, from the first of `likes` that has them.
+
+    Some models, such as torchvision's MNASNet, refuse to load without.
+    """
+    for like in likes:
+        if isinstance(like, collections.OrderedDict) and "_metadata" in vars(like):
+            values = collections.OrderedDict(values)
+            vars(values)["_metadata"] = vars(like)["_metadata"]
+            break
+    return values
+
+
+def checked_state(loaded: Any) -> State:
+    """A whole checkpoint as a state, or a refusal if a search of its entries would not end soon."""
+    visits: collections.Counter[int] = collections.Counter()
+    held = []  # So that no id is used again.
+
+    def visit(state: State, depth: int) -> None:
+        if depth > _MOST_DEPTH:
+            raise ValueError(f"It contains itself, or is nested over {_MOST_DEPTH} deep. Pass the weights alone.")
+        for key, child in children(state):
+            if any(children(child)):
+                held.append(state[key])
+                visits[id(state[key])] += 1
+                if visits[id(state[key])] > _MOST_REPEATS:
+                    raise ValueError(f"It holds {key!r} over {_MOST_REPEATS} times. Pass the weights alone.")
+                visit(child, depth + 1)
+
+    state = as_state(loaded) or {}
+    visit(state, 0)
+    return state
 
 
 def children(state: State) -> Iterator[tuple[str, State]]:
     """The entries in which there could be weights."""
     for key, value in state.items():
-        if isinstance(value, Tensor | str | int | float) or key.endswith("_extra_state"):
+        if isinstance(value, AnyTensor | str | int | float) or key.endswith("_extra_state"):
             continue
         # A callback's name may be any word.
         if (key.startswith("ema-") or _words(key).isdisjoint(_NOT_WEIGHTS)) and (child := as_state(value)):
@@ -79,7 +142,13 @@ def children(state: State) -> Iterator[tuple[str, State]]:
 
 def weights_in(state: State) -> dict[str, Any]:
     """What a `state_dict` has, without the notes that were saved among it."""
-    return {key: value for key, value in state.items() if isinstance(value, Tensor) or key.endswith("_extra_state")}
+    weights = {key: x for key, x in state.items() if isinstance(x, AnyTensor) or key.endswith("_extra_state")}
+    return with_versions(weights, state)
+
+
+def copied(state: State) -> dict[str, Any]:
+    """With every tensor read into memory of its own."""
+    return with_versions({key: _tensors.copied(value) for key, value in state.items()}, state)
 
 
 def left_out(state: State) -> list[str]:
@@ -93,15 +162,39 @@ def left_out_warning(keys: list[str]) -> str:
     return f"{names(keys)} lie among the weights but are not tensors, and are left out. Pass a flat dict of tensors."
 
 
+def is_weight(value: Any) -> bool:
+    """Whether this is a tensor that could be a weight, and not a counter, a score or a random state."""
+    return isinstance(value, AnyTensor) and value.numel() > 1 and _tensors.is_continuous(value)
+
+
+def size(values: Iterable[Any]) -> int:
+    """The number of elements in those of the values that are tensors."""
+    return sum(value.numel() for value in values if isinstance(value, AnyTensor))
+
+
 def groups(state: State, entry: str = "") -> dict[str, State]:
-    """Every entry that could be a model's `state_dict`. Tensors beside one, such as a loss, are not another."""
-    found = {name: group for key, child in children(state) for name, group in groups(child, join(entry, key)).items()}
-    tensors = [value for value in state.values() if isinstance(value, Tensor)]
-    large = [tensor for tensor in tensors if tensor.numel() > 1 and (tensor.is_floating_point() or tensor.is_complex())]
-    is_usual = not entry or entry.rpartition(".")[2] in MODEL_KEYS
-    if (large and not any(join(entry, key) in found for key in MODEL_KEYS)) or (tensors and is_usual and not found):
-        found[entry] = weights_in(state)
+    """Every entry that could be a model's `state_dict`. Tensors beside the model, such as a loss, are not another."""
+    found: dict[str, State] = {}
+    for key, child in children(state):
+        found |= groups(child, join(entry, key))
+    own = weights_in(state)
+    if any(map(is_weight, own.values())):
+        is_group = not any(join(entry, key) in found for key in SURE_MODEL_KEYS)
+    else:  # A model may have nothing but integers or scalars.
+        has_tensors = any(isinstance(value, AnyTensor) for value in own.values())
+        is_group = has_tensors and not found and (not entry or last_key(entry) in MODEL_KEYS)
+    if is_group:
+        found[entry] = own
     return found
+
+
+def is_named_as_model(entry: str) -> bool:
+    return last_key(entry) in MODEL_KEYS and not names_an_average(entry)
+
+
+def likeliest_first(found: Mapping[str, State]) -> list[str]:
+    """These groups in the order in which to offer them as the model: averages last, and the largest first."""
+    return sorted(found, key=lambda e: (names_an_average(e), e not in SURE_MODEL_KEYS, -size(found[e].values())))
 
 
 def model_beside(state: State) -> State:
@@ -110,11 +203,14 @@ def model_beside(state: State) -> State:
     return next(filter(None, found), {})
 
 
-def step_in(state: State) -> int | None:
-    for value in (state.get(key) for key in _STEP_KEYS):
-        number = value.item() if value is not None and getattr(value, "shape", None) in ((), (1,)) else value
-        if type(number) in (int, float) and number is not None and number >= 0 and float(number).is_integer():
-            return int(number)
+def step_in(state: State, keys: Iterable[str] = _AVERAGE_STEP_KEYS) -> int | None:
+    """The whole number under the first of these keys that has one."""
+    for key in keys:
+        value: Any = state.get(key)
+        if getattr(value, "shape", None) in ((), (1,)):
+            value = value.item()
+        if type(value) in (int, float) and value >= 0 and value % 1 == 0:
+            return int(value)
     return None
 
 
@@ -130,6 +226,10 @@ def descend(state: State, key: str) -> tuple[State, State] | None:
 
 def join(entry: str, key: str) -> str:
     return f"{entry}.{key}" if entry and key else entry or key
+
+
+def last_key(entry: str) -> str:
+    return entry.rpartition(".")[2]
 
 
 def under(prefix: str, state: State) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Give an average the model's own names, and complete it with what was not averaged."""
 
+import collections
+import zlib
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -8,16 +10,14 @@ from torch import Tensor, nn
 
 from .._base import files
 from .._base.errors import names, warn
-from .._base.reader import Reader
-from ._entries import State, by_path, under, unwrapped
+from ._entries import State, by_path, size, under, unwrapped
 from ._layouts import Candidate
+from ._tensors import AnyTensor, identity, is_readable, read
 
 _ORDER = "Pass parameters= to import_state, in the order that the other library was given them."
 
 
-def for_model(
-    found: Candidate, live: Mapping[str, Tensor], parameters: Iterable[Tensor] | None, reader: Reader
-) -> dict[str, Any]:
+def for_model(found: Candidate, live: Mapping[str, Tensor], parameters: Iterable[Tensor] | None) -> dict[str, Any]:
     """By the paths of `live`, as far as the checkpoint has them. Names that it does not have are kept too."""
     raw = by_path(found.raw)
     if isinstance(found.values, list):
@@ -30,11 +30,13 @@ def for_model(
             _aligned(values, live, values),
             _aligned(raw, live, values if values.keys() <= raw.keys() else raw),
         )
-    averaged = {_identity(live[path]): value for path, value in values.items() if path in live}
-    ties = _ties(values, raw, reader)
+    if values.keys().isdisjoint(live):
+        _refuse_a_submodule(values, live)
+    averaged = {identity(live[path]): value for path, value in values.items() if path in live}
+    ties = _ties(values, raw)
     for path, leaf in live.items():
-        if path not in values and _identity(leaf) in averaged:
-            values[path] = averaged[_identity(leaf)]
+        if path not in values and identity(leaf) in averaged:
+            values[path] = averaged[identity(leaf)]
         elif path not in values and getattr(raw.get(path), "shape", None) == leaf.shape:
             values[path] = ties.get(path, raw[path])
     if not found.has_integers:
@@ -42,8 +44,28 @@ def for_model(
     return values
 
 
-def from_file(found: Candidate, reader: Reader) -> tuple[dict[str, Any], dict[str, Any]]:
-    """With no model: the weights by name, and the raw weights if they have the same names."""
+def _refuse_a_submodule(values: State, live: Mapping[str, Tensor]) -> None:
+    """Raise if these are the weights of a part of the model, and say which."""
+    first = next(iter(values), "")
+    prefixes = [path.removesuffix(first) for path in live if path.endswith(f".{first}")]
+    parts = [p[:-1] for p in prefixes if all(_shape(live.get(p + key)) == _shape(x) for key, x in values.items())]
+    if parts:
+        raise ValueError(
+            f"It is the average of the submodule {' or '.join(map(repr, parts[:5]))}, not of the whole model. Use that "
+            f"in place of the model, as in model.get_submodule({parts[0]!r})."
+        )
+
+
+def _shape(value: Any) -> torch.Size | None:
+    return value.shape if isinstance(value, AnyTensor) else None
+
+
+def from_file(found: Candidate) -> tuple[dict[str, Any], dict[str, Any]]:
+    """With no model: the weights by name, and for each the raw tensor whose place it takes, as far as that is known.
+
+    What was not averaged is filled in from the raw weights only if every averaged tensor has its place among them.
+    Otherwise a raw tensor could be an averaged one under another name, as `save_pretrained` renames some.
+    """
     raw = by_path(found.raw)
     if isinstance(found.values, list):
         values = _by_saved_order(found, found.values, raw)
@@ -51,91 +73,95 @@ def from_file(found: Candidate, reader: Reader) -> tuple[dict[str, Any], dict[st
         values = _dotted(found.values, raw, {})
     else:
         values = by_path(found.values)
-    if values.keys().isdisjoint(raw) or not found.exact_names:
-        values, raw = values if found.exact_names else unwrapped(values), unwrapped(raw)
-    if values.keys().isdisjoint(raw):  # The average of a part, or of something else.
+    if not found.exact_names:
+        values = unwrapped(values)
+    if not found.exact_names or values.keys().isdisjoint(raw):
+        raw = unwrapped(raw)
+    if values.keys().isdisjoint(raw):  # The average of a part, which has that part's names.
         return values, {}
-    # safetensors keeps one name of a tied tensor, and so does our state. They may not be the same one.
-    left = {key: value for key, value in raw.items() if key not in values and isinstance(value, Tensor)}
-    beside = {_identity(value): raw[key] for key, value in values.items() if key in raw}
-    unmatched = {key: x for key, x in values.items() if isinstance(x, Tensor) and _identity(x) not in beside}
-    others = {key: [k for k in left if left[k].shape == x.shape] for key, x in unmatched.items()}
-    fits = all(getattr(raw[key], "shape", 0) == getattr(x, "shape", 0) for key, x in values.items() if key in raw)
-    twins = {keys[0]: values[key] for key, keys in others.items() if len(keys) == 1 and found.own_state}
-    if not fits or len(twins) < sum(map(bool, others.values())):
-        if _count(left.values()) > _count(values[key] for key in others):
+
+    places = {identity(value): raw[key] for key, value in values.items() if key in raw}
+    homeless = {key: x for key, x in values.items() if isinstance(x, AnyTensor) and identity(x) not in places}
+    rest = {key: x for key, x in raw.items() if isinstance(x, AnyTensor) and key not in values}
+    other_names = _other_names(homeless, rest) if found.own_state else {}
+    places |= {identity(value): raw[key] for key, value in other_names.items()}
+    # A stray scalar or vector, such as a decay, cannot be a raw tensor of another shape. A matrix may have been split.
+    rest_shapes = {x.shape for x in rest.values()}
+    unplaced = [x for x in homeless.values() if identity(x) not in places]
+    may_be_renamed = any(len(x.shape) > 1 or x.shape in rest_shapes for x in unplaced)
+    is_reshaped = any(_shape(raw[key]) != _shape(x) for key, x in values.items() if key in raw)
+    if may_be_renamed or is_reshaped:
+        if size(rest.values()) > size(homeless.values()):
             warn(
-                f"{names(left)} were saved beside the average, but cannot be matched with it and are left out. "
+                f"{names(rest)} were saved beside the average, but cannot be matched with it and are left out. "
                 f"Pass model= to get them."
             )
         return values, {}
-    beside |= {_identity(value): raw[key] for key, value in twins.items()}
-    like = {key: beside.get(_identity(value)) for key, value in values.items()} | raw
-    return {**raw, **_ties(values, raw, reader), **twins, **values}, like
+    replaced = {key: places.get(identity(value)) for key, value in values.items()} | raw
+    return {**raw, **_ties(values, raw), **other_names, **values}, replaced
+
+
+def _other_names(homeless: State, rest: State) -> dict[str, AnyTensor]:
+    """Averages for the raw tensors that are the only one of their shape without an average, and the reverse.
+
+    safetensors keeps one name of a tied tensor, and so does our state. They may not be the same one.
+    """
+    counts = collections.Counter(x.shape for x in rest.values())
+    averages = collections.defaultdict(list)
+    for value in homeless.values():
+        averages[value.shape].append(value)
+    return {key: averages[x.shape][0] for key, x in rest.items() if counts[x.shape] == len(averages[x.shape]) == 1}
 
 
 def tied_names(state: State) -> list[list[str]]:
     """The names of each tensor that has several."""
     found: dict[Hashable, list[str]] = {}
     for key, value in state.items():
-        if isinstance(value, Tensor):
-            found.setdefault(_identity(value), []).append(key)
+        if isinstance(value, AnyTensor):
+            found.setdefault(identity(value), []).append(key)
     return [keys for keys in found.values() if len(keys) > 1]
 
 
-def equals_raw(values: State, raw: State, reader: Reader) -> bool:
+def equals_raw(values: State, raw: State) -> bool:
     """Whether an average is the raw weights bit for bit. What was filled in from them does not count."""
     raw = unwrapped(raw)
-    pairs = [(x, raw[key]) for key, x in unwrapped(values).items() if isinstance(raw.get(key), Tensor)]
-    pairs = [(x, y) for x, y in pairs if type(x) is type(y) is Tensor and x.is_floating_point() and x is not y]
-    pairs.sort(key=lambda pair: pair[0].numel())  # Most often the first, which is small, settles it.
-    return bool(pairs) and all(
-        x.shape == y.shape and x.layout == y.layout == torch.strided and _equal(reader.read(x), reader.read(y))
-        for x, y in pairs
-    )
+    pairs = [(x, raw.get(key)) for key, x in unwrapped(values).items()]
+    floats: list[Any] = [(x, y) for x, y in pairs if _is_float(x) and _is_float(y) and x is not y]
+    floats.sort(key=lambda pair: pair[0].numel())  # Most often the first, which is small, settles it.
+    return bool(floats) and all(x.shape == y.shape and torch.equal(read(x), read(y).to(x.dtype)) for x, y in floats)
 
 
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return not (first.is_meta or second.is_meta) and torch.equal(first.cpu(), second.to("cpu", first.dtype))
+def _is_float(value: Any) -> bool:
+    return is_readable(value) and value.is_floating_point()
 
 
-def _count(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() for tensor in tensors)
+def _ties(values: State, raw: State) -> dict[str, AnyTensor]:
+    """Averages for the raw weights that have none under their own name, but are tied to one that does.
 
-
-def _identity(tensor: Tensor) -> Hashable:
-    """Equal for the names of a tied tensor in a `state_dict`, which are separate objects."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.data_ptr()
-    return (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if is_plain else id(tensor)
-
-
-def _ties(values: State, raw: State, reader: Reader) -> dict[str, Tensor]:
-    """Averages for the raw weights that have none under their own name, but equal one that does.
-
-    Equal values are the test, because saving may have copied a tied tensor.
+    Saving may have copied a tied tensor, so equal values count as a tie too, unless they are constant.
     """
-    tensors = {key: x for key, x in raw.items() if isinstance(x, Tensor) and x.is_floating_point() and x.numel()}
-    shapes = {x.shape for key, x in tensors.items() if key in values}
-    shapes &= {x.shape for key, x in tensors.items() if key not in values}
-    alike: dict[Hashable, list[str]] = {}
-    for key, tensor in tensors.items():
-        if tensor.shape in shapes:
-            is_cut = tensor.is_contiguous() and not reader.is_deferred(tensor)
-            start = reader.read(tensor.view(-1)[:64] if is_cut else tensor).reshape(-1)[:64]
-            alike.setdefault((tensor.shape, tensor.dtype, bytes(files.raw_bytes(start.cpu()))), []).append(key)
+    floats = {key: x for key, x in raw.items() if _is_float(x) and x.numel()}
+    shapes = {x.shape for key, x in floats.items() if key in values}
+    shapes &= {x.shape for key, x in floats.items() if key not in values}
+    averaged = [key for key, x in floats.items() if key in values and x.shape in shapes]
+    others = [key for key, x in floats.items() if key not in values and x.shape in shapes]
+    by_memory = {identity(raw[key]): key for key in averaged}
+    by_values = {_fingerprint(raw[key]): key for key in averaged}
+    by_values.pop(None, None)
     ties = {}
-    for keys in alike.values():
-        for key in (key for key in keys if key not in values):
-            shared = (k for k in keys if k in values and _identity(raw[k]) == _identity(raw[key]))
-            equal = (k for k in keys if k in values and _same_and_varied(reader.read(raw[k]), reader.read(raw[key])))
-            if twin := next(shared, None) or next(equal, None):
-                ties[key] = values[twin]
+    for key in others:
+        twin = by_memory.get(identity(raw[key])) or by_values.get(_fingerprint(raw[key]))
+        if twin:
+            ties[key] = values[twin]
     return ties
 
 
-def _same_and_varied(first: Tensor, second: Tensor) -> bool:
-    """Two tensors of zeros or of ones are equal without being tied."""
-    return torch.equal(first, second) and bool((first != first.reshape(-1)[0]).any())
+def _fingerprint(tensor: AnyTensor) -> Hashable:
+    """Equal for equal tensors. None for a constant one: two of zeros or of ones are equal without being tied."""
+    flat = read(tensor).reshape(-1)
+    if not (flat != flat[0]).any():
+        return None
+    return tensor.shape, tensor.dtype, bytes(files.raw_bytes(flat[:64])), zlib.crc32(files.raw_bytes(flat))
 
 
 def _aligned(values: State, live: Collection[str], guide: State) -> dict[str, Any]:
@@ -166,12 +192,12 @@ def _dotted(values: State, raw: Collection[str], live: Collection[str]) -> dict[
     raise ValueError(f"LitEma's names, such as {next(iter(values))!r}, have lost their dots. {remedy}")
 
 
-def _by_saved_order(found: Candidate, tensors: list[Tensor], raw: State) -> dict[str, Tensor]:
+def _by_saved_order(found: Candidate, tensors: list[AnyTensor], raw: State) -> dict[str, AnyTensor]:
     """Name a list by the raw weights, if it has a tensor for each of them."""
     distinct: dict[Hashable, str] = {}
     for key, value in raw.items():
-        if isinstance(value, Tensor) and value.is_floating_point() and not key.endswith(("ing_mean", "ing_var")):
-            distinct.setdefault(_identity(value), key)
+        if isinstance(value, AnyTensor) and value.is_floating_point() and not key.endswith(("ing_mean", "ing_var")):
+            distinct.setdefault(identity(value), key)
     if not found.ordered or [raw[key].shape for key in distinct.values()] != [tensor.shape for tensor in tensors]:
         raise ValueError(
             f"Its average ({found.layout}) is a list of {len(tensors)} tensors with no names. Pass model=."
@@ -180,7 +206,7 @@ def _by_saved_order(found: Candidate, tensors: list[Tensor], raw: State) -> dict
 
 
 def _by_position(
-    found: Candidate, tensors: list[Tensor], live: Mapping[str, Tensor], parameters: Iterable[Tensor] | None
+    found: Candidate, tensors: list[AnyTensor], live: Mapping[str, Tensor], parameters: Iterable[Tensor] | None
 ) -> dict[str, Any]:
     if not found.ordered and parameters is None:
         raise ValueError(
@@ -200,7 +226,7 @@ def _by_position(
         counts = f"{len(every)} parameters, {len(orders[1])} trainable" if parameters is None else len(orders[0])
         raise ValueError(f"It lists {len(tensors)} tensors, but here there are {counts}. {_ORDER}")
     for index, (leaf, tensor) in enumerate(zip(order, tensors)):
-        if isinstance(tensor, Tensor) and tensor.shape != leaf.shape:
+        if isinstance(tensor, AnyTensor) and tensor.shape != leaf.shape:
             raise ValueError(
                 f"Tensor {index} of the checkpoint has shape {tuple(tensor.shape)}, but {paths[id(leaf)]!r} "
                 f"in that place has {tuple(leaf.shape)}. {_ORDER}"

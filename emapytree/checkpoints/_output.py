@@ -1,192 +1,150 @@
-"""Stream a result to a file or a model's folder, which is either whole or absent."""
+"""Where a result goes. It appears only when it is complete, and replaces nothing but an earlier result."""
 
-import functools
-import json
+import contextlib
 import os
 import shutil
-import sys
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import save
-from torch import Tensor
+from .._base import arguments, files
+from .._base.errors import names
+from . import _folders, _formats
+from ._reader import Reader
 
-from .._base import arguments, files, folders
-from .._base.errors import names, warn
-from .._base.reader import Reader
-from . import _pieces
-from ._pieces import Item
-
-_OTHER_WEIGHTS = (".distcp", ".pkl", ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite")
-_OTHER_FILES = (".safetensor", ".sft", ".npz", ".npy", ".pickle", ".zip", ".gz", ".json")
-_NOT_CARRIED = (*folders.SUFFIXES, folders.INDEX, *_OTHER_WEIGHTS, "trainer_state.json")
+_UNWRITABLE = (*_folders.FOREIGN_SUFFIXES, ".safetensor", ".sft", ".npz", ".npy", ".pickle", ".zip", ".gz", ".json")
 
 
-def checked_target(out: str | os.PathLike[str], overwrite: bool, sources: Iterable[Path | None]) -> Path:
-    target = Path(os.path.abspath(files.local_path(out)))
-    suffix = target.suffix.lower()
-    if target.suffix not in folders.SUFFIXES and suffix in (*folders.SUFFIXES, *_OTHER_WEIGHTS, *_OTHER_FILES):
-        raise ValueError(f"{target} is named as a kind of file that cannot be written. End it in .safetensors or .pt.")
-    place = Path(os.path.realpath(target))
-    for source in filter(None, sources):
-        folder = source.parent if source.name.endswith(folders.INDEX) else source
-        # `from_pretrained` would load such a file in place of the weights that are there.
-        hides = folders.is_usual(target) and os.path.realpath(folder) == os.path.realpath(target.parent)
-        if hides or (os.path.lexists(target) and Path(os.path.realpath(source)).is_relative_to(place)):
-            raise ValueError(f"Writing {target} would replace the source {source}. Choose another place.")
-    _check_free(target, arguments.flag("overwrite", overwrite))
-    return target
+class Output:
+    """A file or a folder that is to be written. Building it makes the checks that need no source to be read."""
 
+    def __init__(self, out: str | os.PathLike[str], overwrite: bool, sources: Iterable[Path | None]) -> None:
+        self.path = Path(os.path.abspath(files.local_path(out)))
+        self.is_file = self.path.suffix in _folders.SUFFIXES
+        self._overwrite = arguments.flag("overwrite", overwrite)
+        self._sources = [source for source in sources if source]
+        # A link to a folder is written through, so that it stays a link.
+        self._place = self.path if self.is_file else _real(self.path)
+        if not self.is_file and self.path.suffix.lower() in (*_folders.SUFFIXES, *_UNWRITABLE):
+            raise ValueError(
+                f"{self.path} is named as a kind of file that cannot be written. End it in .safetensors or .pt."
+            )
+        for source in self._sources:
+            if self._would_displace(source):
+                raise ValueError(f"Writing {self.path} would replace the source {source}. Choose another place.")
+        if self._place.exists() and self._place.is_file() != self.is_file:
+            kind = "a file" if self.is_file else "a folder"
+            raise FileExistsError(f"{self.path} is not {kind}, so it is not replaced. Choose another place.")
+        is_taken = os.path.lexists(self._place) if self.is_file else _folders.usual_weights(self._place)
+        if is_taken:
+            self._check_may_replace()
 
-def check_not_read(target: Path, read: Iterable[Path]) -> None:
-    """A source may be many files, such as shards, which are known once it is loaded."""
-    for path in read if target.is_file() else ():
-        if path.samefile(target):
-            raise ValueError(f"Writing {target} would replace the source {path}. Choose another place.")
+    def _would_displace(self, source: Path) -> bool:
+        """Whether the result would take the place of this source, or be loaded in place of it."""
+        folder = source.parent if _folders.is_index(source) else source
+        hides_it = _folders.is_usual(self.path) and _real(self.path.parent) == _real(folder)
+        return hides_it or (self.path.exists() and folder.exists() and self.path.samefile(folder))
 
+    def _check_may_replace(self) -> None:
+        # The model in a run's own folder is its final one, and no result of ours.
+        for source in self._sources:
+            if not self.is_file and _real(source).is_relative_to(self._place):
+                raise ValueError(
+                    f"Writing {self.path} would replace the source {source}, or files of its run. Choose another place."
+                )
+        if not self._overwrite:
+            raise FileExistsError(f"{self.path} exists. Choose another place, or pass overwrite=True (--overwrite).")
 
-def _check_free(target: Path, overwrite: bool) -> None:
-    is_file = target.suffix in folders.SUFFIXES
-    if not os.path.lexists(target) or (not is_file and target.is_dir() and not any(target.iterdir())):
-        return
-    if not overwrite:
-        raise FileExistsError(f"{target} exists. Choose another place, or pass overwrite=True (--overwrite).")
-    if is_file != target.is_file() or not (is_file or _is_only_a_model(target)):
-        kind = "a file" if is_file else "a folder with one model and no training state"
-        raise FileExistsError(f"{target} is not {kind}, so it is not replaced. Choose another place.")
+    def _check_not_read(self, replaced: Iterable[Path], reader: Reader) -> None:
+        """A source may be many files, such as shards, which are known once it is loaded."""
+        read = {_inode(path) for path in reader.paths if path.exists()}
+        for path in replaced:
+            if path.exists() and _inode(path) in read:
+                raise ValueError(f"Writing {self.path} would replace the source {path}. Choose another place.")
 
-
-def _is_only_a_model(folder: Path) -> bool:
-    weights = folders.usual_weights(folder) if folder.is_dir() else None
-    if weights is None:
-        return False
-    own = {weights, *(folders.shards(weights) if weights.name.endswith(folders.INDEX) else ())}
-    return all(path in own or _is_side_file(path) for path in folder.iterdir())
-
-
-def _is_side_file(path: Path) -> bool:
-    """A config, a tokenizer or the like. No weights, and no state of the training run."""
-    if path.is_dir():
-        return all(x.is_dir() or x.suffix in (".json", ".jinja", ".txt") for x in path.rglob("*"))
-    return not path.name.startswith(".") and not path.name.endswith(_NOT_CARRIED)
-
-
-def write(target: Path, items: Mapping[str, Any], reader: Reader, like: Path | None, overwrite: bool) -> None:
-    """`target` appears when it is complete. A folder is laid out as `like` is, and has its side files."""
-    is_pickle = target.suffix in folders.SUFFIXES and target.suffix != ".safetensors"
-    if not is_pickle and (other := [key for key, x in items.items() if not isinstance(x, Item) or not _code(x.dtype)]):
-        raise ValueError(f"safetensors cannot hold {names(other)}. Write a .pt file.")
-    partial, old = files.hidden_sibling(target), files.hidden_sibling(target, "replaced")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with reader.keeping_open():
-            if is_pickle:
-                _pickle(partial, items)
-            elif target.suffix == ".safetensors":
-                _stream(partial, items)
+    @contextlib.contextmanager
+    def writing(self, reader: Reader) -> Iterator[Path]:
+        """Gives a hidden file to write, or a hidden folder to fill. It is put in place when the block ends."""
+        self._check_not_read([self.path], reader)
+        # Within a folder that exists, because its parent may be on another disk, or not be ours to write.
+        beside = self._place / "result" if self._place.is_dir() else self._place
+        staged = files.hidden_sibling(beside, f"partial{self.path.suffix}")  # The suffix chooses a file's format.
+        try:
+            (staged.parent if self.is_file else staged).mkdir(parents=True, exist_ok=True)
+            yield staged
+            for file in _formats.files_in(staged):
+                files.sync(file)
+            reader.check_unchanged()
+            if self._place.is_dir() and not self.is_file:
+                self._move_into_folder(staged, reader)
             else:
-                _write_folder(partial, items, like)
-        _check_free(target, overwrite)  # Again: the work may have taken long.
-        if target.is_dir():
-            target.rename(old)
-        os.replace(partial, target)
-        _remove(old)
-    except OSError as error:
-        if error.errno is None:  # One of ours.
+                if os.path.lexists(self._place):  # Again, because the work may have taken long.
+                    self._check_may_replace()
+                os.replace(staged, self._place)
+        except OSError as error:
+            if error.errno is None:  # One of ours, which has its own words.
+                raise
+            raise OSError(f"Could not write {self.path}: {error}. Nothing was changed.") from error
+        finally:
+            if staged.is_file():
+                staged.unlink()
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def _move_into_folder(self, staged: Path, reader: Reader) -> None:
+        """The old weights go first and the new ones come last, so the folder never loads as a mixture of the two."""
+        new = sorted((file.relative_to(staged) for file in _formats.files_in(staged)), key=_placing_order)
+        old = sorted(self._earlier_result(new), key=_placing_order, reverse=True)
+        self._check_not_read([self._place / name for name in old], reader)
+        aside = files.hidden_sibling(self._place / "result", "replaced")
+        moves = [(self._place / name, aside / name) for name in old]
+        moves += [(staged / name, self._place / name) for name in new]
+        begun = []
+        try:
+            for origin, destination in moves:
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                begun.append((origin, destination))
+                os.replace(origin, destination)
+        except BaseException:
+            for origin, destination in reversed(begun):
+                if not os.path.lexists(origin):
+                    os.replace(destination, origin)
+            shutil.rmtree(aside, ignore_errors=True)  # Not in a `finally`: if the undoing fails, the old files stay.
             raise
-        raise OSError(f"Could not write {target}: {error}. Nothing was changed.") from error
-    finally:
-        if os.path.lexists(old) and not os.path.lexists(target):
-            old.rename(target)
-        _remove(partial)
+        shutil.rmtree(aside, ignore_errors=True)
+
+    def _earlier_result(self, new: list[Path]) -> set[Path]:
+        """The files that give way to these: the weights of the same name, whole or in shards, and their namesakes."""
+        folder = self._place
+        weights = set()
+        for name in filter(_folders.holds_tensors, new):
+            whole = name.with_name(name.name.removesuffix(".index.json"))
+            index = whole.with_name(f"{whole.name}.index.json")
+            weights |= {path for path in (whole, index) if (folder / path).is_file()}
+            if (folder / index).is_file():
+                weights |= {shard.relative_to(folder) for shard in _folders.shards(folder / index)}
+        replaced = weights | {name for name in new if os.path.lexists(folder / name)}
+        if replaced:
+            self._check_may_replace()
+        # Another model or an optimizer's state marks a checkpoint. Without weights, a config is the user's own.
+        touched = {name.parts[0] for name in replaced}
+        untouched = [path for path in _folders.visible(folder) if path.name not in touched]
+        foreign = [path.name for path in untouched if _folders.is_usual(path) or _folders.is_training_state(path)]
+        foreign += [str(name) for name in replaced if not weights or (folder / name).is_dir()]
+        if foreign:
+            raise FileExistsError(
+                f"{self.path} holds {names(sorted(foreign))}, which no earlier result would, so it is not replaced. "
+                f"Choose another place."
+            )
+        return replaced
 
 
-def _pickle(path: Path, items: Mapping[str, Any]) -> None:
-    state = _pieces.gathered(items)
-    try:
-        with path.open("wb") as file:
-            torch.save(state, file)
-    except RuntimeError as error:
-        if isinstance(error.__context__, OSError):  # torch has tried to finish the archive after a failed write.
-            raise error.__context__ from None
-        raise
-    files.sync(path)
+def _placing_order(name: Path) -> tuple[bool, bool]:
+    return _folders.holds_tensors(name), _folders.is_index(name) or _folders.is_usual(name)
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    elif os.path.lexists(path):
-        path.unlink()
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
 
 
-def _write_folder(folder: Path, items: Mapping[str, Item], like: Path | None) -> None:
-    folder.mkdir()
-    weights = folders.weights(like) if like else None
-    stem = weights.name.partition(".")[0] if weights and weights.is_file() else "model"
-    stem = "model" if stem.startswith("pytorch_model") else stem
-    cuts = list(folders.shards(weights).values()) if weights and weights.name.endswith(folders.INDEX) else []
-    if len(cuts) > 1 and {key for keys in cuts for key in keys} == items.keys():
-        shards = {f"{stem}-{i:05d}-of-{len(cuts):05d}.safetensors": keys for i, keys in enumerate(cuts, 1)}
-        index = {
-            "metadata": {"total_size": sum(item.count * item.dtype.itemsize for item in items.values())},
-            "weight_map": {key: name for name, keys in shards.items() for key in keys},
-        }
-        (folder / f"{stem}.safetensors{folders.INDEX}").write_text(json.dumps(index, indent=2))
-    else:
-        shards = {f"{stem}.safetensors": list(items)}
-    for path in _side_files(like) if like else ():
-        (folder / path.relative_to(like or "")).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, folder / path.relative_to(like or ""))
-    for name, keys in shards.items():
-        _stream(folder / name, {key: items[key] for key in keys})
-
-
-def _side_files(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if _is_side_file(path) and not path.name.startswith("."):
-            yield from (file for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file())
-        elif not path.name.startswith((".", "checkpoint-")) and folders.usual_weights(path) not in (None, path):
-            warn(f"{path} is a model of its own, and is left out. Average it separately, into the same place.")
-
-
-@functools.cache
-def _code(dtype: torch.dtype) -> str | None:
-    """What safetensors calls a dtype, if it has it."""
-    try:
-        sample = save({"x": torch.empty(1, dtype=dtype, device="cpu")})
-    except (KeyError, ValueError, SafetensorError):
-        return None
-    return str(json.loads(sample[8 : 8 + int.from_bytes(sample[:8], "little")])["x"]["dtype"])
-
-
-def _stream(path: Path, items: Mapping[str, Item]) -> None:
-    """A safetensors file, whose own writer needs every tensor in memory at once."""
-    keys = sorted(items, key=lambda key: -items[key].dtype.itemsize)  # Which keeps each one aligned.
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for key in keys:
-        item = items[key]
-        start, end = end, end + item.count * item.dtype.itemsize
-        header[key] = {"dtype": _code(item.dtype), "shape": list(item.shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    buffers, lock = _pieces.Buffers(), threading.Lock()
-
-    def put(key: str, span: slice, part: Tensor) -> None:
-        dtype = items[key].dtype
-        data = files.raw_bytes(part if part.dtype == dtype else _pieces.copy(buffers.get("", dtype, len(part)), part))
-        offset = 8 + len(text) + header[key]["data_offsets"][0] + span.start * dtype.itemsize
-        with lock:
-            file.seek(offset)
-            wrote(file.write(data))
-        if sys.platform == "linux" and len(data) >= 2**20:  # Sends it to the disk now, even while a sync is running.
-            os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
-
-    with path.open("wb") as file, files.syncing(file) as wrote:
-        file.write(len(text).to_bytes(8, "little") + text)
-        _pieces.compute({key: items[key] for key in keys}, put)
+def _inode(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino

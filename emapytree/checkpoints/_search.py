@@ -1,14 +1,15 @@
 """Look through a checkpoint for averages, and choose the one that is meant."""
 
 import dataclasses
-from collections.abc import Collection
-
-from torch import Tensor
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from .._base.errors import names
 from . import _entries, _layouts
 from ._entries import State, join, under
 from ._layouts import Candidate
+from ._tensors import AnyTensor
 
 
 def choose(state: State, key: str | None, paths: Collection[str], accept_plain: bool) -> Candidate:
@@ -19,11 +20,47 @@ def choose(state: State, key: str | None, paths: Collection[str], accept_plain: 
     elif not found:
         found = _unmarked(state, accept_plain)
     if len(found) > 1:
+        found.sort(key=lambda candidate: -_entries.size(_tensors_of(candidate)))
         listed = ", ".join(f"{candidate.entry!r} ({candidate.layout})" for candidate in found)
         raise ValueError(f"It has several averages: {listed}. Choose one with key= (--key).")
     if found[0].problem:
         raise ValueError(found[0].problem)
+    if key is None and found[0].by_name_alone:
+        _check_not_stray(found[0], state)
     return found[0]
+
+
+def _tensors_of(candidate: Candidate) -> Iterable[Any]:
+    return candidate.values.values() if isinstance(candidate.values, Mapping) else candidate.values
+
+
+def _check_not_stray(found: Candidate, state: State) -> None:
+    """Codebook statistics are called "ema" too. Beside a model, an average must look like some of the other weights."""
+    groups = _entries.groups(state)
+    others = {entry: group for entry, group in groups.items() if not f"{entry}.".startswith(f"{found.entry}.")}
+    size = _entries.size(_tensors_of(found))
+    has_model = any(e in _entries.SURE_MODEL_KEYS or _entries.size(others[e].values()) > size for e in others)
+    if has_model and not any(_resembles(found, group) for group in others.values()):
+        choices = names(dict.fromkeys([*_entries.likeliest_first(others), found.entry]))
+        raise ValueError(
+            f"{found.entry!r} is named as an average, but its tensors are not those of the weights beside it. If one "
+            f"of {choices} is the average, choose it with key= (--key)."
+        )
+
+
+def _resembles(found: Candidate, weights: State) -> bool:
+    """Whether most of an average is in tensors that have the shape and the last word of one of these weights."""
+    if isinstance(found.values, list):
+        shapes = {value.shape for value in weights.values() if isinstance(value, AnyTensor)}
+        alike = [value for value in found.values if value.shape in shapes]
+    else:
+        marks = {_mark(key, value) for key, value in weights.items()}
+        alike = [value for key, value in found.values.items() if _mark(key, value) in marks]
+    return 2 * _entries.size(alike) > _entries.size(_tensors_of(found))
+
+
+def _mark(key: str, value: Any) -> tuple[str, Any]:
+    return re.split(r"[\W_]", key)[-1], getattr(value, "shape", None)
 
 
 def _chosen(state: State, key: str, found: list[Candidate], paths: Collection[str]) -> list[Candidate]:
@@ -33,7 +70,7 @@ def _chosen(state: State, key: str, found: list[Candidate], paths: Collection[st
     if not chosen and (entries := _entries.descend(state, key)):
         chosen = [_placed(candidate, key, entries[1]) for candidate in _search(entries[0], True, paths)]
     if not chosen:
-        choices = [candidate.entry for candidate in found] or list(_entries.groups(state))
+        choices = [candidate.entry for candidate in found] or _entries.likeliest_first(_entries.groups(state))
         raise ValueError(f"It has no weights under key={key!r}. Choose from {names(choices) or 'another file'}.")
     return chosen
 
@@ -44,8 +81,8 @@ def _unmarked(state: State, accept_plain: bool) -> list[Candidate]:
         raise ValueError("It holds no weights. Pass the state that has the average.")
     if list(groups) != [""]:
         raise ValueError(
-            f"It holds no average in a known layout. If one of {names(groups)} is the average, as in a model "
-            f"that was saved with save_average=True, choose it with key= (--key)."
+            f"It holds no average in a known layout. If one of {names(_entries.likeliest_first(groups))} is the "
+            f"average, as in a model that was saved with save_average=True, choose it with key= (--key)."
         )
     if not accept_plain:
         raise ValueError(
@@ -68,16 +105,16 @@ def _search(state: State, marked: bool, paths: Collection[str]) -> list[Candidat
     weights = _entries.groups(state).get("") if marked else None
     for key, child in _entries.children(state):
         is_average = _entries.names_an_average(key) or (marked and not weights and not _entries.names_raw_weights(key))
-        if isinstance(state[key], list | tuple) and all(isinstance(item, Tensor) for item in state[key]):
+        if isinstance(state[key], list | tuple) and all(isinstance(item, AnyTensor) for item in state[key]):
             is_average &= any(item.numel() > 1 for item in state[key])  # Or it is a log, as of a smoothed loss.
-            inner = [Candidate("a list of tensors", list(state[key]))] if is_average else []
+            inner = [Candidate("a list of tensors", list(state[key]), by_name_alone=True)] if is_average else []
         else:
             inner = _search(child, is_average, paths)
         found += [_placed(candidate, key, state) for candidate in inner]
     if weights and not found:
         step = _entries.step_in({key: value for key, value in state.items() if key not in weights})
         warning = _entries.left_out_warning(left_out) if (left_out := _entries.left_out(state)) else ""
-        found = [Candidate("a state_dict named as an average", weights, step, warning=warning)]
+        found = [Candidate("a state_dict named as an average", weights, step, warning=warning, by_name_alone=True)]
     return found
 
 

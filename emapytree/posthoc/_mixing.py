@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base import memory
+from .._base.mean import weighted_means
 from . import _snapshots
 from ._history import Snapshot
 
@@ -25,26 +26,20 @@ class Term(NamedTuple):
 
 
 class Mix:
-    """The sum as a running mean, which leaves a constant value exact, an infinite one too."""
+    """The weighted sum of some terms, which are read one file at a time. The coefficients sum to 1."""
 
     def __init__(self, paths: list[str], terms: list[Term], coefficients: list[float]) -> None:
-        self.means: dict[str, Tensor] = {}
-        self._rounding: dict[str, float] = {}  # For leaves saved in 16 bits, the sum of (coefficient * eps) ** 2.
-        total = 0.0
-        # Largest first, so the partial sums of the coefficients stay away from zero.
-        for term, coefficient in sorted(zip(terms, coefficients), key=lambda pair: -pair[1]):
-            total += coefficient
-            for path, tensor in zip(paths, term.tensors(paths)):
+        # For each leaf that is saved in 16 bits, (coefficient * eps) ** 2 by the index of the term.
+        variances: dict[str, dict[int, float]] = {}
+
+        def read(index: int, paths: list[str]) -> Iterator[Tensor]:
+            for path, tensor in zip(paths, terms[index].tensors(paths)):
                 if tensor.element_size() < 4:
-                    self._rounding[path] = self._rounding.get(path, 0) + (coefficient * _eps(tensor)) ** 2
-                if path not in self.means:
-                    self.means[path] = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-                    continue
-                for mean, part in memory.pieces([self.means[path], tensor], _PIECE):
-                    change = part - mean
-                    if not change.sum().isfinite():
-                        change = torch.where(part == mean, 0, change)
-                    mean.add_(change, alpha=coefficient / total)
+                    variances.setdefault(path, {})[index] = (coefficients[index] * _eps(tensor)) ** 2
+                yield tensor
+
+        self.means = weighted_means(paths, coefficients, read)
+        self._rounding = {path: sum(by_term.values()) for path, by_term in variances.items()}
 
     def rounding(self, first: Term, second: Term) -> float:
         """The error to expect of rounding, as a share of the distance that two terms had before theirs."""

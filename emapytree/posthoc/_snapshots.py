@@ -16,7 +16,7 @@ from .._base import files
 FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
 NAME = re.compile(r"step-\d+-[0-9a-f]{16}")
-_REOPEN_BYTES = 2**22
+_HEADER_BYTES_SEARCHED = 2**22
 
 
 def prefix(step: int) -> str:
@@ -90,7 +90,7 @@ def starts_as_one(path: Path) -> bool:
         with path.open("rb") as opened:
             start = opened.read(9)
             size = int.from_bytes(start[:8], "little") if start[8:] == b"{" else 0
-            header = opened.read(min(size, _REOPEN_BYTES))
+            header = opened.read(min(size, _HEADER_BYTES_SEARCHED))
     except OSError:
         return False
     return header.startswith(b'"__metadata__"') and b'"gammas":' in header
@@ -112,21 +112,20 @@ def metadata(path: Path, *keys: str) -> list[Any]:
 
 
 def tensors(path: Path, keys: Iterable[str]) -> Iterator[Tensor]:
-    """One at a time. The file is reopened as it goes, because mapped pages count as memory until it closes."""
-    pending = list(keys)[::-1]
-    (checksums,) = metadata(path, "checksums") if pending else [None]
-    while pending:
-        with files.opened(path) as opened:
-            mapped = 0
-            while pending and mapped < _REOPEN_BYTES:
-                tensor = opened.get_tensor(key := pending.pop())
-                if checksums is not None and zlib.crc32(files.raw_bytes(tensor)) != checksums.get(key):
-                    raise ValueError(
-                        f"{path} is damaged, perhaps by a copy that was cut short: {key!r} does not match its "
-                        f"checksum. Restore it, or move it away."
-                    )
-                mapped += tensor.nbytes
-                yield tensor
+    """One at a time, each checked against its checksum. Copy one to keep it."""
+    keys = list(keys)
+    if not keys:
+        return
+    (checksums,) = metadata(path, "checksums")
+    opened = files.TensorFile(path)
+    for key in keys:
+        tensor = opened.read(key)
+        if checksums is not None and zlib.crc32(files.raw_bytes(tensor)) != checksums.get(key):
+            raise ValueError(
+                f"{path} is damaged, perhaps by a copy that was cut short: {key!r} does not match its "
+                f"checksum. Restore it, or move it away."
+            )
+        yield tensor
 
 
 def matches_its_name(path: Path, keys: list[str], context: str) -> bool:

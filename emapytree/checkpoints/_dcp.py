@@ -3,6 +3,7 @@
 torch's own reader unpickles the metadata without restriction, and follows its paths wherever they lead.
 """
 
+import functools
 import io
 import math
 import pickle
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import folders, torch_private, unpickling
+from .._base import torch_private
+from . import _folders, _tensors, _unpickling
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -29,43 +31,50 @@ class _MetadataUnpickler(pickle.Unpickler):
             return super().find_class(module, name)
         if is_record and "." not in name and (found := super().find_class(module, name)).__module__ == module:
             return found
-        raise unpickling.refusal(self.path, f"{module}.{name}")
+        raise _unpickling.refusal(self.path, f"{module}.{name}")
 
 
 class Folder:
     """The entries of one distributed checkpoint, by their flattened keys."""
 
     def __init__(self, folder: Path, trusted: bool) -> None:
-        self._index, self._trusted = folder / folders.DCP_METADATA, trusted
+        self._index, self._trusted = folder / _folders.DCP_METADATA, trusted
         with self._index.open("rb") as file:
             unpickler: Any = pickle.Unpickler(file) if trusted else _MetadataUnpickler(file)
             if not trusted:
                 unpickler.path = self._index
             try:
                 metadata = unpickler.load()
-                self.entries: dict[str, Any] = metadata.state_dict_metadata
+                self._entries: dict[str, Any] = metadata.state_dict_metadata
             except (pickle.UnpicklingError, EOFError, AttributeError) as error:
                 raise ValueError(f"{self._index} is truncated or damaged ({error}). Restore it.") from error
         self._nesting = metadata.planner_data or {}
         self._places = {(at.fqn, tuple(at.offset or ())): place for at, place in metadata.storage_data.items()}
-        self._files = {n: folders.member(self._index, n) for n in {p.relative_path for p in self._places.values()}}
+        self._files = {n: _folders.member(self._index, n) for n in {p.relative_path for p in self._places.values()}}
 
-    def nesting(self, key: str) -> tuple[Any, ...]:
-        """The keys that led to this entry in the state that was saved."""
-        return tuple(self._nesting.get(key, (key,)))
+    @property
+    def files(self) -> list[Path]:
+        return [self._index, *self._files.values()]
 
-    def outline(self, key: str) -> Any:
-        """The entry, or a meta tensor in place of one that is more than a counter or a short text."""
-        entry = self.entries[key]
+    def state(self) -> dict[Any, Any]:
+        """The state, nested as it was saved, with its weights not yet read."""
+        state: dict[Any, Any] = {}
+        for key in self._entries:
+            *parents, last = self._nesting.get(key, (key,))
+            holder = state
+            for parent in parents:
+                holder = holder.setdefault(parent, {})
+            holder[last] = self._value(key)
+        return state
+
+    def _value(self, key: str) -> Any:
+        entry = self._entries[key]
         if not hasattr(entry, "chunks"):
             return self._piece(key, ())
-        dtype = entry.properties.dtype
-        if math.prod(entry.size) <= (4096 if dtype == torch.uint8 else 1):
-            return self.tensor(key)
-        return torch.empty(entry.size, dtype=dtype, device="meta")
+        return _tensors.saved(key, entry.size, entry.properties.dtype, functools.partial(self._tensor, key))
 
-    def tensor(self, key: str) -> Tensor:
-        entry = self.entries[key]
+    def _tensor(self, key: str) -> Tensor:
+        entry = self._entries[key]
         chunks = [chunk for chunk in entry.chunks if math.prod(chunk.sizes)]
         if sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(entry.size):
             raise ValueError(f"{self._index} lists only a part of {key!r}. Save it again from every rank.")
@@ -82,4 +91,4 @@ class Folder:
             raise ValueError(f"{path} is compressed by an extension. Load it with torch, and save it without one.")
         with path.open("rb") as file:
             file.seek(place.offset)
-            return unpickling.load(io.BytesIO(file.read(place.length)), path, self._trusted, map_location="cpu")
+            return _unpickling.load(io.BytesIO(file.read(place.length)), path, self._trusted)

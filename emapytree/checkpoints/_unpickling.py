@@ -12,19 +12,27 @@ import numpy as np
 import torch
 
 
-def _harmless() -> list[Any]:
+class MappingRefusedError(OSError):
+    """The system has no room for a mapping of a file."""
+
+
+def _harmless(exact: bool) -> list[Any]:
     """What training scripts save beside their weights, and whose construction has no effect on anything else."""
     rebuilders: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
+    native_path = type(pathlib.Path())
     allowed: list[Any] = [argparse.Namespace, types.SimpleNamespace, range, slice, set, frozenset]
     allowed += [datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone]
-    allowed += [pathlib.PurePosixPath, pathlib.PureWindowsPath, type(pathlib.Path()), torch.torch_version.TorchVersion]
+    allowed += [pathlib.PurePosixPath, pathlib.PureWindowsPath, native_path, torch.torch_version.TorchVersion]
     allowed += [np.ndarray, np.dtype, *rebuilders, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDSU"}]
-    if torch.__version__ >= "2.6":  # Which can allow a name that another NumPy, Python or system wrote.
-        allowed += [(f, f"numpy.{core}.multiarray.{f.__name__}") for f in rebuilders for core in ("core", "_core")]
-        for module in ("pathlib", "pathlib._local"):
-            allowed += [(pathlib.PurePosixPath, f"{module}.PosixPath")]
-            allowed += [(pathlib.PureWindowsPath, f"{module}.WindowsPath")]
-        # torch fills only plain lists and dicts, which serve as well here. The builtins are default factories.
+    if torch.__version__ < "2.6":
+        return allowed
+    # Later versions of torch can allow a class under the name that another NumPy, Python or system wrote.
+    allowed += [(f, f"numpy.{core}.multiarray.{f.__name__}") for f in rebuilders for core in ("core", "_core")]
+    paths = {"PosixPath": pathlib.PurePosixPath, "WindowsPath": pathlib.PureWindowsPath}
+    paths[native_path.__name__] = native_path
+    allowed += [(kind, f"{module}.{name}") for name, kind in paths.items() for module in ("pathlib", "pathlib._local")]
+    if not exact:
+        # torch fills only plain lists and dicts, so those stand in. The builtins are default factories.
         allowed += [(_as_list, "collections.deque"), (_as_dict, "collections.defaultdict"), list, dict, int, float]
     return allowed
 
@@ -37,18 +45,25 @@ def _as_dict(factory: Any = None) -> dict[Any, Any]:
     return {}
 
 
-def load(file: Any, path: pathlib.Path, trusted: bool, **options: Any) -> Any:
-    """What `file` holds. Errors name `path`."""
+def load(file: Any, path: pathlib.Path, trusted: bool, *, exact: bool = False, **options: Any) -> Any:
+    """What `file` holds, on the CPU. Errors name `path`.
+
+    With `exact`, the result is fit to be saved again: no container is replaced by a plainer one.
+    """
     already = torch.serialization.get_safe_globals()  # Leaving the block would take these away from the user.
     try:
-        with torch.serialization.safe_globals([item for item in _harmless() if item not in already]):
-            return torch.load(file, weights_only=not trusted, **options)
+        with torch.serialization.safe_globals([item for item in _harmless(exact) if item not in already]):
+            return torch.load(file, map_location="cpu", weights_only=not trusted, **options)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"{path} needs code that cannot be imported ({error}). Install what wrote it.") from error
     except Exception as error:  # A damaged pickle can raise anything.
         if isinstance(error, pickle.UnpicklingError) and not trusted:
             named = re.search(r"GLOBAL (\S+)|but got <class '([^']+)'", str(error))
             raise refusal(path, (named[1] or named[2]) if named else "more than tensors") from error
+        if "unable to mmap" in str(error):
+            raise MappingRefusedError(
+                f"{path} does not fit in memory, and cannot be mapped. Convert it to safetensors on a larger machine."
+            ) from error
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise ValueError(f"{path} is damaged, or not what torch.save writes ({cause}). Restore it.") from error
 

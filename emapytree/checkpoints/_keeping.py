@@ -1,0 +1,101 @@
+"""`keep_layout`: the last source's whole checkpoint, with the mean in place of its weights."""
+
+import copy
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from . import _entries, _folders, _formats
+from ._entries import State
+from ._models import Model
+from ._output import Output
+from ._tensors import AnyTensor
+
+
+def check(last: Model, output: Output | None) -> None:
+    """Refuse a layout that cannot be kept, before any work is done."""
+    if last.file and last.file.is_dir():
+        raise ValueError(
+            f"{last.label} is a distributed checkpoint, whose layout cannot be kept. Leave keep_layout out."
+        )
+    if output is None:
+        return
+    if last.source and (last.source.is_dir() or _folders.is_index(last.source)):
+        kind, fits = "a folder", not output.is_file
+    elif _is_flat(last.checkpoint):
+        kind, fits = "a file", output.is_file
+    else:
+        kind, fits = "a file of torch.save, such as mean.pt", output.is_file and output.path.suffix != ".safetensors"
+    if not fits:
+        raise ValueError(f"To keep the layout of {last.label}, out (-o) must name {kind}, but is {output.path}.")
+
+
+def _is_flat(checkpoint: Any) -> bool:
+    return isinstance(checkpoint, Mapping) and all(isinstance(value, AnyTensor) for value in checkpoint.values())
+
+
+def checkpoint_with(mean: State, last: Model) -> Any:
+    """A copy of the last source, tied to no file, with the mean in it."""
+    values = _entries.copied(mean)
+    # deepcopy takes what its memo has for an object in place of a copy, wherever in the checkpoint that object is.
+    memo = {id(last.weights[key]): value for key, value in values.items() if isinstance(value, AnyTensor)}
+    try:
+        whole = copy.deepcopy(last.checkpoint, memo)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"{last.label} cannot be copied ({error}). Save it, and pass the file.") from error
+    _load_into_module(whole, last, values)
+    return whole
+
+
+def _load_into_module(whole: Any, last: Model, values: State) -> None:
+    """A pickled module's `state_dict` is made anew at each call, so the copy has not received the mean."""
+    module, prefix = whole, last.entry
+    while prefix and not isinstance(module, nn.Module):
+        state = _entries.as_state(module) or {}
+        name = next((name for name in state if f"{prefix}.".startswith(f"{name}.")), None)
+        if name is None:
+            break
+        module, prefix = state[name], prefix[len(name) + 1 :]
+    if isinstance(module, nn.Module):
+        module.load_state_dict(module.state_dict() | {_entries.join(prefix, key): x for key, x in values.items()})
+    elif not isinstance(module, Mapping | list | tuple):
+        raise ValueError(
+            f"{last.label} has its weights in a {type(module).__name__}, into which the mean cannot be put. Leave "
+            f"keep_layout out."
+        )
+
+
+def write(path: Path, mean: State, last: Model, metadata: Mapping[str, str]) -> None:
+    """Write one file, or fill a folder with the source's own files."""
+    if not path.is_dir():
+        _write_file(path, mean, last, metadata)
+        return
+    assert last.source and last.file
+    folder = last.source if last.source.is_dir() else last.source.parent
+    own = path / last.file.relative_to(folder)
+    own.parent.mkdir(parents=True, exist_ok=True)
+    if _folders.is_index(last.file):
+        shutil.copyfile(last.file, own)
+        tensors = _flat_with(mean, last)
+        for shard, keys in _folders.shards(last.file).items():
+            _formats.write_file(path / shard.relative_to(folder), {key: tensors[key] for key in keys}, metadata)
+    else:
+        _write_file(own, mean, last, metadata)
+    for member in _folders.visible(folder):
+        _formats.copy_files(member, folder, path)
+
+
+def _write_file(path: Path, mean: State, last: Model, metadata: Mapping[str, str]) -> None:
+    if path.suffix.lower() == ".safetensors":
+        _formats.write_file(path, _flat_with(mean, last), metadata)
+    else:
+        _formats.write_pickle(path, checkpoint_with(mean, last))
+
+
+def _flat_with(mean: State, last: Model) -> dict[str, Any]:
+    """Like `checkpoint_with` for a flat dict of tensors, but nothing is read yet."""
+    by_id = {id(last.weights[key]): value for key, value in mean.items()}
+    return {key: by_id.get(id(value), value) for key, value in last.checkpoint.items()}

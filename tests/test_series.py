@@ -1,0 +1,208 @@
+"""Which checkpoints `python -m emapytree average` takes, in which order. Each holds its own place in the series."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from test_reader import link
+
+from emapytree.__main__ import main
+from emapytree.checkpoints import average
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save(names, notes=lambda place: {}):
+    """Oldest first. The one in place `i` has a 1 at `i`, so that a mean shows the share of each."""
+    paths = [
+        Path("run", name if name.endswith((".safetensors", ".pt", ".PT", ".pth")) else f"{name}.pt")
+        for name in names.split()
+    ]
+    for place, path in enumerate(paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        state = {"w": torch.eye(len(paths))[place].clone()}
+        if path.suffix == ".safetensors":
+            save_file(state, path, notes(place))
+        else:
+            torch.save({"model": state, **notes(place)}, path)
+    return [str(path) for path in paths]
+
+
+def shares(*arguments):
+    """None if it is refused."""
+    if main(["average", *arguments, "-o", "mean.safetensors", "--overwrite", "--quiet"]):
+        return None
+    return [round(share, 5) for share in load_file("mean.safetensors")["w"].tolist()]
+
+
+CLEAR = [
+    "30-11-2026_ep9 01-12-2026_ep10 02-12-2026_ep11",
+    "ep9_iter900 ep10_iter100 ep10_iter200",
+    "acc_91_ep_9 acc_89_ep_10 acc_90_ep_11",
+    "5e4 1e5 2e5",
+    "step_5e+04 step_1.5e+05 step_1e+06",
+    "tokens_500k tokens_1M tokens_1.5M",
+    "resnet50.8 resnet50.9 resnet50.10",
+    "ckpt_8.PT ckpt_9.PT ckpt_10.PT",
+    "step_8/model.pt step_9/model.pt step_10/model.pt",
+    "8/weights.pth 9/weights.pth 10/weights.pth",
+    "weights.08-0.31 weights.09-0.35 weights.10-0.29",
+    "model_8_91 model_9_85 model_10_89",
+    "model_800_steps model_900_steps model_1000_steps",
+    "step_19000000 step_20000000 step_21000000",
+    "top1_76_e8 top1_71_e9 top1_75_e10",
+    "top176_8 top171_9 top175_10",
+    "f1=91-8 f1=85-9 f1=89-10",
+    "lr1e-3_8 lr1e-4_9 lr5e-05_10",
+    "reward=-5_8 reward=12_9 reward=-2_10",
+    "2026-11-30_23-10-00 2026-12-01_04-00-00 2026-12-01_09-30-00",
+    "20261130_2310 20261201_0400 20261201_0930",
+    "stage1_step800 stage1_step900 stage2_step1000",
+    "epoch_3_900 epoch_3_1000 epoch_4_100",
+    "ep0-ba900-rank0 ep0-ba1000-rank0 ep1-ba1100-rank0",
+    "best_acc_900 best_acc_1300 best_acc_2100",
+    "1790000007_91 1790003301_85 1790009962_89",
+    "model.ckpt-800 model.ckpt-900 model.ckpt-1000",
+]
+DOUBTFUL = [
+    "30-11-2026 01-12-2026 02-12-2026",
+    "91_8 85_9 89_10",
+    "89_8 91_9 90_10",
+    "acc_91 acc_85 acc_89",
+    "dsc85.7 dsc85.1 dsc85.3",
+    "loss0.31 loss0.35 loss0.29",
+    "stage1_step800 stage1_step900 stage2_step100",
+    "20261130_step900 20261201_step100 20261202_step200",
+    "model_800_steps_91 model_900_steps_85 model_1000_steps_89",
+    "8epoch_91 9epoch_85 10epoch_89",
+    "warmup_9 main_1 main_2",
+    "a3f9c2 07be11 5d20aa",
+]
+
+
+@pytest.mark.parametrize("names", CLEAR)
+def test_names_that_leave_no_doubt_give_the_order(names):
+    save(names)
+    as_a_shell_lists_them = sorted(map(str, Path("run").iterdir()))
+    for given in (["run"], ["run/*"], as_a_shell_lists_them):
+        assert shares(*given, "--last", "2") == [0, 0.5, 0.5]
+        assert shares(*given, "--decay", "0.25") == [0.0625, 0.1875, 0.75]
+
+
+@pytest.mark.parametrize("names", DOUBTFUL)
+def test_names_that_leave_doubt_need_a_list(names, capsys):
+    paths = save(names)
+    for given in (["run"], ["run/*"], sorted(paths)):
+        assert shares(*given, "--last", "2") is None
+        assert "List the checkpoints" in capsys.readouterr().err
+    assert shares(*paths, "--decay", "0.25") == [0.0625, 0.1875, 0.75]
+
+
+@pytest.mark.parametrize("names", [*DOUBTFUL, "zeta best alpha"])
+@pytest.mark.parametrize("notes", [lambda i: {"global_step": 10**i}, lambda i: {"epoch": i, "step": 9 - i}])
+def test_the_steps_that_checkpoints_record_give_the_order(names, notes):
+    save(names, notes)
+    assert shares("run/*", "--last", "2") == [0, 0.5, 0.5]
+
+
+def test_steps_in_a_header_or_in_the_trainers_state():
+    save("b.safetensors a.safetensors", lambda place: {"ss_steps": str(place)})
+    assert shares("run/*", "--last", "1") == [0, 1]
+    for place, path in enumerate(save("y/model.safetensors x/model.safetensors")):
+        Path(path).with_name("trainer_state.json").write_text(json.dumps({"global_step": place}), "utf-8-sig")
+    assert shares("run/?", "--last", "1") == shares("run/*/model.safetensors", "--last", "1") == [0, 1]
+
+
+def test_names_and_recorded_steps_that_disagree_are_refused(capsys):
+    paths = save("model_91 model_85 model_89", lambda place: {"step": place})
+    assert shares("run", "--last", "2") is None
+    assert "by the steps that they record" in capsys.readouterr().err
+    assert shares(*paths[1:]) == [0, 0.5, 0.5]
+    assert shares(*paths, "--weights", "1", "1", "2") == [0.25, 0.25, 0.5]
+
+
+def test_a_constant_that_is_recorded_as_a_step_says_nothing():
+    save("8 9 10", lambda place: {"steps": 1000})
+    assert shares("run", "--last", "2") == [0, 0.5, 0.5]
+
+
+def test_numbered_folders_count_too():
+    save("epoch_1/step_900 epoch_2/step_100 epoch_2/step_200")
+    assert shares("run/*/*.pt", "--last", "2") == [0, 0.5, 0.5]
+
+
+def test_each_weight_stays_with_its_source(capsys):
+    eight, nine, ten = save("ckpt_8 ckpt_9 ckpt_10")
+    assert shares("run/ckpt_*.pt", "--weights", "0", "0", "1") == [0, 0, 1]
+    assert shares(nine, ten, eight, "--last", "3", "--weights", "1", "3", "4") == [0.5, 0.125, 0.375]
+    assert shares(nine, ten, eight, "--last", "2", "--weights", "1", "3", "4") == [0, 0.25, 0.75]
+    assert shares("run", "--last", "2", "--weights", "1", "3") == [0, 0.25, 0.75]
+    assert not capsys.readouterr().err
+    assert shares(ten, eight, nine, "--weights", "0", "0", "1") == [0, 1, 0]
+    assert "put it in quotes" in capsys.readouterr().err
+
+
+def test_a_link_to_another_source_counts_once():
+    paths = save("ckpt_1 ckpt_2")
+    link(Path("run/last.pt"), Path("ckpt_2.pt"))
+    assert shares("run/*.pt") == shares("run/*.pt", "--last", "2") == shares("run") == [0.5, 0.5]
+    with pytest.warns(UserWarning, match="last.pt are one checkpoint"):
+        average([*paths, "run/last.pt"])
+
+
+def test_a_copy_of_the_last_checkpoint_is_pointed_out(capsys):
+    save("ckpt_1 ckpt_2 last", lambda place: {"step": min(place, 1)})
+    assert shares("run/*.pt")
+    assert "last.pt records the same step as" in capsys.readouterr().err
+
+
+def test_a_list_whose_last_has_no_number_stands_as_given(capsys):
+    paths = save("lora-000001.safetensors lora-000002.safetensors lora.safetensors")
+    assert shares(*paths, "--decay", "0.25") == [0.0625, 0.1875, 0.75]
+    assert shares(*paths, "--last", "2") == [0, 0.5, 0.5]
+    assert not capsys.readouterr().err
+    assert shares("run") == [0.5, 0.5, 0]
+    assert "'lora.safetensors' in run are left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("names", ["ckpt_8 ckpt_9 ckpt_10 last", "model_1 model_2 model_best", "best epoch_1 epoch_2"])
+def test_a_shells_alphabetical_list_is_not_taken_for_an_order(names):
+    assert shares(*sorted(save(names)), "--last", "2") is None
+
+
+def test_the_state_of_training_is_no_part_of_the_series():
+    save("model_1 model_2")
+    for step in (1, 2):
+        torch.save({"state": {"w": torch.ones(2)}}, f"run/optimizer_{step}.pt")
+    assert shares("run") == [0.5, 0.5]
+
+
+def test_a_damaged_checkpoint_matters_only_if_it_is_chosen():
+    Path(save("1 2 3")[0]).write_bytes(b"")
+    assert shares("run", "--last", "2") == [0, 0.5, 0.5]
+    assert shares("run") is None
+
+
+def test_a_folder_with_no_series_says_so(capsys):
+    save("best last")
+    assert shares("run", "--last", "2") is None
+    assert "No series" in capsys.readouterr().err
+
+
+def test_a_run_of_folders_with_several_models(capsys):
+    stem = "diffusion_pytorch_model.safetensors"
+    save(" ".join(f"checkpoint-{step}/{name}/{stem}" for step in (9, 10) for name in ("unet", "unet_ema")))
+    for step in (9, 10):
+        torch.save({}, f"run/checkpoint-{step}/optimizer.bin")
+        Path(f"run/checkpoint-{step}/unet_ema/config.json").write_text(json.dumps({"optimization_step": step}))
+    assert shares("run", "--key", "unet_ema") == [0, 0.5, 0, 0.5]
+    assert main(["average", "run", "--key", "unet_ema", "-o", "out"]) == 0
+    assert sorted(path.name for path in Path("out").iterdir()) == ["config.json", stem]
+    for key in ([], ["--key", "vae"]):
+        assert shares("run", *key) is None
+        assert "'unet', 'unet_ema'. Choose one with key=" in capsys.readouterr().err
