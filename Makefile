@@ -24,7 +24,7 @@ test-cuda: .venv/dev
 test-oldest:
 	$(PYTHON) -m venv .venv/oldest
 	.venv/oldest/bin/pip install --quiet torch==2.5.1 optree==0.13.0 numpy==1.26.4 numba==0.60.0 \
-		safetensors==0.7.0 tqdm pytest hypothesis
+		safetensors==0.8.0 tqdm pytest hypothesis
 	.venv/oldest/bin/python -m pytest $(CORE:%=tests/test_%.py) \
 		$(patsubst %,tests/internals/test_%.py,kernels overlap torch_private) $(ARGS)
 

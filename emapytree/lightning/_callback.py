@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import EMAPytree, integration
+from ..checkpoints._lightning import MARK, key_of_state, saved_states
 from ..integration import path_of_key, warn
 from ..schedules import Schedule
 from . import _comparing
-from ._checkpoint import MARK, key_of_state, saved_states
 
 # Each package's Trainer accepts only subclasses of its own Callback.
 _BASES: Any = [

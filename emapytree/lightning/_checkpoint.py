@@ -1,7 +1,6 @@
-"""Where the averages are in a Lightning checkpoint, and reading them without a Trainer."""
+"""Reading the averages in a Lightning checkpoint without a Trainer."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,20 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import integration
+from ..checkpoints._lightning import MARK, saved_states
 from ..integration import path_of_key, warn
-
-MARK = "emapytree_step"  # In a weights-only checkpoint that holds the average.
-_STATE_KEY = re.compile(r"emapytree(?:\[(?P<submodule>.*)\])?(?::(?P<name>[\w.-]+))?")
-
-
-def key_of_state(submodule: str, name: str | None) -> str:
-    return "emapytree" + (f"[{submodule}]" if submodule else "") + (f":{name}" if name else "")
-
-
-def saved_states(checkpoint: Mapping[str, Any]) -> list[tuple[str, str, dict[str, Any]]]:
-    """The submodule, the name and the state of each average in a checkpoint."""
-    found = ((_STATE_KEY.fullmatch(str(key)), state) for key, state in checkpoint.get("callbacks", {}).items())
-    return [(key["submodule"] or "", key["name"] or "", state) for key, state in found if key and "ema" in state]
 
 
 def averaged_weights(
