@@ -100,7 +100,7 @@ def test_a_list_of_the_trainable_parameters_is_recognised():
     peer = EMAModel([p for p in model.parameters() if p.requires_grad])
     expected = copied(model)
     shift(dict(model[3].named_parameters()))
-    ema = EMAPytree(model, trainable_only=True)
+    ema = EMAPytree(model, schedule=0.9, trainable_only=True)
     import_state(ema, peer.state_dict(), step=500)
     same(ema.weights(), expected)
 
