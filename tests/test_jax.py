@@ -12,7 +12,7 @@ from flax import nnx
 from flax.core import FrozenDict
 from safetensors.torch import load, save
 
-from emapytree import EMAPytree
+from emapytree import EMAPytree, functional
 from emapytree.schedules import Constant
 
 from helpers import refused, same, started
@@ -169,3 +169,14 @@ def test_flaxs_singular_vectors_are_copied():
     old = flax.linen.SpectralNorm(flax.linen.Dense(2)).init(jax.random.key(0), jnp.ones(2), update_stats=True)
     new = nnx.SpectralNorm(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
     assert "copy: 1" in repr(started(old)) and "copy: 1" in repr(started(new))
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_a_traced_function_may_close_over_a_tree_with_keys(impl):
+    """Orbax is given the shapes of a state in this way."""
+    tree = {"keys": jax.random.split(jax.random.key(0, impl=impl), 3), "w": jnp.ones(2, jnp.bfloat16)}
+    state = functional.init(tree)
+    shapes = jax.eval_shape(lambda: functional.init(tree))
+    assert jax.tree.all(jax.tree.map(lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), shapes, state))
+    updated = jax.jit(lambda state: functional.update(state, tree, update_every=2))(state)
+    assert (functional.average(updated)["keys"] == tree["keys"]).all()
