@@ -17,6 +17,8 @@ from .pairs import Kernel, Pair, has_flat_mirror, is_flat, make
 
 # For each kind of device, the module with its fused kernel and the compiler that it needs.
 _FUSED = {"cpu": ("_kernels.cpu", "numba"), "cuda": ("_kernels.cuda", "triton")}
+# The words of CUDA and ROCm for a call that a capture forbids. It may be another thread that is capturing.
+_CAPTURE_ERROR = "not permitted when stream is capturing"
 
 
 def choose(pairs: Sequence[Pair], places: list[int]) -> list[tuple[list[int], Kernel]]:
@@ -62,7 +64,8 @@ def verified(module: Any, device: torch.device, target: torch.dtype, source: tor
         problem = "disagrees with foreach"
     except Exception as error:
         # The check waits for the device, which a capture forbids. That is no verdict, and an exception is not cached.
-        if "captur" in str(error).lower() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if is_capturing or _CAPTURE_ERROR in str(error):
             raise RuntimeError(
                 f"The {kernel.name} kernel cannot check itself while a CUDA graph is being captured. Call update() "
                 f"outside the capture, after graph.replay()."

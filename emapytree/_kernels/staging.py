@@ -1,5 +1,6 @@
 """Updates across devices, through two staging buffers: one is filled while the other is averaged."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,13 +12,52 @@ from .._base.torch_private import inference_mode
 from .pairs import Pair, Step, batches, pick
 
 BUFFER_BYTES = 2**24
+_ALIGNMENT = 64  # In elements. A buffer that is cut from a larger one starts on a cache line.
 
 
 def buffer_like(source: Tensor, count: int, device: torch.device) -> Tensor:
     """Room on `device` for `count` of the source's elements, pinned if that lets a transfer run unwatched."""
     with torch.inference_mode(False):
-        pinned = source.is_cuda and device.type == "cpu"
-        return torch.empty(count, dtype=source.dtype, device=device, pin_memory=pinned)
+        return torch.empty(count, dtype=source.dtype, device=device, pin_memory=_is_pinned(source, device))
+
+
+def _is_pinned(source: Tensor, device: torch.device) -> bool:
+    return source.is_cuda and device.type == "cpu"
+
+
+def buffers_like(sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[Tensor]:
+    """Flat room for the whole of each source, on the device given for it."""
+    buffers: dict[int, Tensor] = {}
+    pinned: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for place, (source, device) in enumerate(zip(sources, devices)):
+        if _is_pinned(source, device) and source.numel():
+            pinned.setdefault((source.device, source.dtype), []).append(place)
+        else:
+            buffers[place] = buffer_like(source, source.numel(), device)
+    for places in pinned.values():
+        places.sort(key=lambda place: sources[place].numel(), reverse=True)
+        buffers.update(zip(places, _packed([sources[place] for place in places])))
+    return [buffers[place] for place in range(len(sources))]
+
+
+def _packed(sources: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Pinned room for sources of one dtype, which come largest first.
+
+    torch rounds each pinned allocation up to a power of two. So the buffers are cut from a few allocations of just
+    such sizes, and each goes into the first that still has room for it.
+    """
+    counts = [math.ceil(source.numel() / _ALIGNMENT) * _ALIGNMENT for source in sources]
+    remaining = sum(counts)
+    free: list[Tensor] = []  # The unused end of each allocation.
+    for source, count in zip(sources, counts):
+        index = next((index for index, end in enumerate(free) if len(end) >= count), len(free))
+        if index == len(free):
+            least_that_fits = 2 ** (count - 1).bit_length()
+            most_that_fills = 2 ** (remaining.bit_length() - 1)
+            free.append(buffer_like(source, max(least_that_fits, most_that_fills), torch.device("cpu")))
+        yield free[index][: source.numel()]
+        free[index] = free[index][count:]
+        remaining -= count
 
 
 class Transfer:

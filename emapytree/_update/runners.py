@@ -1,6 +1,7 @@
 """Where an update runs: at once, or while training goes on."""
 
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,18 @@ _CANNOT_WAIT = (
     "A graph cannot wait for an update in the background, so it would read a half-written average. Set "
     "ema.overlap = False first."
 )
+_WORKER_NAME = "emapytree"
+
+
+def _finish_updates() -> None:
+    """A forked child gets no threads, so an update in flight would stay half done there, with its lock held."""
+    for thread in threading.enumerate():
+        if thread.name == _WORKER_NAME and thread.is_alive() and thread is not threading.current_thread():
+            thread.join()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_finish_updates)
 
 
 class Inline:
@@ -80,7 +93,7 @@ class Overlap(Inline):
                 then()
 
         if job.on_host:
-            thread = threading.Thread(target=self._work, args=(finish, job.first_gpu), name="emapytree")
+            thread = threading.Thread(target=self._work, args=(finish, job.first_gpu), name=_WORKER_NAME)
             interrupts.start(thread)
             self._thread = thread
         else:
@@ -130,7 +143,9 @@ class _Job:
         self.background: Pass | None = None
         if not all(pair.targets[0].is_cpu or pair.targets[0].is_cuda for pair in pairs):
             return
-        snapshots = [_room_for(pair.source, pair.targets[0]) for pair in pairs]
+        averages = [pair.targets[0] for pair in pairs]
+        buffers = staging.buffers_like(work.sources, [average.device for average in averages])
+        snapshots = list(map(_laid_out_like, buffers, averages))
         self.background = Pass([pair._replace(source=snapshot) for pair, snapshot in zip(pairs, snapshots)])
         self._transfer = staging.Transfer(snapshots, work.sources)
         self.devices = {snapshot.device for snapshot in snapshots if snapshot.is_cuda}
@@ -153,6 +168,5 @@ class _Job:
         return arrivals
 
 
-def _room_for(source: Tensor, average: Tensor) -> Tensor:
-    room = staging.buffer_like(source, source.numel(), average.device)
-    return room.as_strided(average.shape, torch.empty_like(average, device="meta").stride())
+def _laid_out_like(buffer: Tensor, average: Tensor) -> Tensor:
+    return buffer.as_strided(average.shape, torch.empty_like(average, device="meta").stride())

@@ -1,3 +1,5 @@
+import os
+import signal
 import threading
 import time
 
@@ -163,3 +165,27 @@ def test_a_held_view_moves_no_memory_under_a_running_update(monkeypatch):
     ema.update()
     view[0].share_memory()
     assert finished
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_has_the_whole_update_and_can_make_its_own(monkeypatch):
+    tree = {"w": torch.zeros(1)}
+    ema = started(tree, overlap=True)
+    run(ema, 1)  # The kernel is compiled before the fork.
+    expected = (ema.weights()["w"].item() + 8) / 2
+    in_the_worker(monkeypatch, lambda: time.sleep(0.2))
+    tree["w"].fill_(8)
+    ema.update()
+    child = os.fork()
+    if child == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(30)
+            assert ema.weights()["w"].item() == pytest.approx(expected)
+            ema.update()
+            assert ema.weights()["w"].item() == pytest.approx((expected + 8) / 2)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0

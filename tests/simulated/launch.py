@@ -40,6 +40,8 @@ class Kernel:
         return self.launch
 
     def launch(self, table, count, offset, *rest, TARGET, LIVE, **options):
+        if self.machine.build_error:
+            raise self.machine.build_error
         *bits, block, per_row = rest
         rates = struct.unpack(f"{count}d", struct.pack(f"{count}q", *bits[:count]))
         target, live, machine = DTYPES[TARGET], DTYPES[LIVE], self.machine

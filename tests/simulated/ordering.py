@@ -31,6 +31,8 @@ class Machine:
         self.faults = []
         self.operations = collections.Counter()
         self.waits = self.held = self.peak = 0
+        self.pinned = 0  # The bytes of host memory that are locked.
+        self.build_error = None  # What Triton raises at a launch, on a machine where it cannot compile.
         self.contexts = set()  # The devices that any thread has used.
         self.forbids_waits = False
         self.graph = None  # While capturing, the work to do at each replay.
@@ -114,11 +116,14 @@ class Block:
     def __init__(self, machine, storage, device):
         self.machine, self.device, self.is_pinned = machine, device, device.type == "cpu"
         self.start, self.size = storage.data_ptr(), storage.nbytes()
+        # torch's allocator of pinned memory rounds each request up to a power of two.
+        self.locked = 1 << (self.size - 1).bit_length() if self.is_pinned and self.size else 0
         self.owner = None if self.is_pinned else machine.current_stream(device)
         self.reads, self.writes, self.recorded = {}, {}, set()
         storage.simulated = self
         with machine.lock:
             machine.blocks.add(self)
+            machine.pinned += self.locked
             machine.held += 0 if self.is_pinned else self.size
             machine.peak = max(machine.peak, machine.held)
 
@@ -131,6 +136,7 @@ class Block:
             (self.writes if is_write else self.reads)[stream] = stream.clock[stream], place()
 
     def __del__(self):
+        self.machine.pinned -= self.locked
         if self.is_pinned:  # That allocator waits for transfers by itself.
             return
         self.machine.held -= self.size
