@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._base import graphs
+from ._base import graphs, torch_private
 from ._base.interrupts import despite_interrupts, finish_after
 from ._kernels import Pass
 from ._read import compiled, swap
@@ -350,6 +350,9 @@ class Engine:
     # The rest of the derived state.
 
     def averaged_tree(self) -> Any:
+        if torch_private.is_in_transform():  # torch.func would wrap the tensors that the view makes and keeps.
+            with torch_private.outside_transforms():
+                return self.averaged_tree()
         if self.clock.handed_out:
             self.read_back_counters()
         if type(self.view) is SuppliedView:

@@ -1,4 +1,4 @@
-"""Pickles of release 0.1, which name modules that have moved and hold an average's state in its own fields."""
+"""Older pickles, which name classes that have moved or gone. In 0.1 an average held its state in its own fields."""
 
 import sys
 from types import ModuleType, SimpleNamespace
@@ -10,10 +10,21 @@ from ._store.clock import COUNTERS, Clock
 from ._tree import leaves, sharding
 from ._update import runners
 
+
+class _Watched:
+    """What release 0.2 put around a hook that names a global model, in a view or an export."""
+
+    _function: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
 _MOVED: dict[str, dict[str, type]] = {
     "_arrays": {"Spec": leaves.Spec},
     "_clock": {"Clock": type("Clock", (SimpleNamespace,), {})},
     "_overlap": {"Overlap": runners.Overlap},
+    "_read.clone": {"_Watched": _Watched, "_Live": SimpleNamespace},
     "_sharding": {"Sharding": sharding.Sharding},
     "_store": {"Slot": store.Slot, "Store": store.Store},
     "_supplied": {"SuppliedStore": supplied.SuppliedStore},

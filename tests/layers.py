@@ -102,3 +102,11 @@ def output_with(model, weights, x=X):
     fresh.load_state_dict(weights)
     fresh.eval()
     return fresh(x)
+
+
+GLOBAL_MODEL = None
+
+
+def double_if_there_is_a_model(module, inputs, output):
+    """A hook that names a global, as those of scripts do. The fixture export-with-hook.pickle has it."""
+    return output if GLOBAL_MODEL is module else 2 * output

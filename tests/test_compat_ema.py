@@ -484,7 +484,6 @@ class Holding(nn.Sequential):
             self.project, self.methods = lambda x: relu(x), [forward, functools.partial(torch.add, bias)]
 
 
-@pytest.mark.parametrize("supplied", [False, True])
 @pytest.mark.parametrize(
     ("how", "match"),
     [
@@ -493,11 +492,11 @@ class Holding(nn.Sequential):
         ("patched", r"ema_model\.0\.forward .* live '0'"),
     ],
 )
-def test_a_closure_over_the_live_weights_is_named(how, match, supplied):
+def test_a_closure_over_the_live_weights_in_the_callers_own_copy_is_named(how, match):
     model = Holding(how)
     with pytest.warns(UserWarning, match=match):
-        EMA(model, copy.deepcopy(model) if supplied else None)
-    EMA(model, Holding(how)), EMA(Holding("harmless"))
+        EMA(model, copy.deepcopy(model))
+    EMA(model, Holding(how)), EMA(model), EMA(Holding("harmless"))
 
 
 class Rotary(nn.Linear):

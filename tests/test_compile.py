@@ -1,11 +1,9 @@
 """Under torch.compile. The backends used here need no C++ compiler."""
 
 import collections
-import contextlib
 import copy
 import dataclasses
 import types
-import warnings
 
 import numpy as np
 import pytest
@@ -72,7 +70,7 @@ def test_a_teacher_is_compiled_once_and_stays_current(kind):
 
 
 class Lookup(nn.Module):
-    """Reads a frozen table and an unsaved buffer, which a view shares with it, in the ways that transformers do."""
+    """Reads a frozen table and an unsaved buffer in the ways that transformers do."""
 
     def __init__(self, write=None):
         super().__init__()
@@ -106,11 +104,22 @@ def test_leaves_that_are_shared_with_the_live_model_are_read_in_a_full_graph():
     assert ema.ema_model.table.weight.data_ptr() == ema.pytree.table.weight.data_ptr()
 
 
-def test_a_view_with_a_shared_buffer_that_is_compiled_by_itself_breaks_its_graph():
+def test_a_view_with_an_unsaved_buffer_and_a_frozen_base_compiles_whole_by_itself():
     ema, ids = started(Lookup(), trainable_only=True), torch.tensor([0, 2])
+    torch.testing.assert_close(compiled(ema.ema_model)[0](ids), ema.export()(ids))
+
+
+def test_a_buffer_with_the_rule_share_is_copied_for_a_graph():
+    ema = started(net(), rules={"1.running_*": "share"})
     with pytest.raises(Unsupported, match=r"Call ema\(x\)"):
-        compiled(ema.ema_model)[0](ids)
-    torch.testing.assert_close(compiled(ema.ema_model, fullgraph=False)[0](ids), ema.export()(ids))
+        compiled(ema.ema_model)[0](X)
+    call, counter = compiled(lambda x: ema(x))
+    for _ in range(3):
+        run(ema, 1)
+        torch.testing.assert_close(call(X), expected_output(ema, X))
+    shift(ema.pytree)
+    torch.testing.assert_close(ema(X), expected_output(ema, X))
+    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize(
@@ -130,32 +139,26 @@ def test_a_compiled_write_to_a_shared_leaf_does_not_reach_the_live_model(write):
     torch.testing.assert_close(compiled(lambda ids: ema(ids), fullgraph=False)[0](ids), expected)
     assert ema.pytree.angles.tolist() == list(range(8))
     weight = ema.ema_model.table.weight
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*write is dropped")
-        compiled(write, fullgraph=False)[0](weight)
+    compiled(write, fullgraph=False)[0](weight)
     same(ema.pytree, before)
 
 
 @pytest.mark.parametrize(
-    ("write", "is_dropped"),
+    "write",
     [
-        (lambda t: t.data.mul_(2), True),
-        (lambda t: t.chunk(2)[1].T[0].zero_(), True),
-        (lambda t: t.detach().data.__setitem__(0, 1), True),
-        (lambda t: torch.t(input=t).zero_(), True),
-        (lambda t: torch.einsum("ij->ji", t).zero_(), True),
-        (lambda t: t[torch.tensor([0])].zero_(), False),
-        (lambda t: t.double().zero_(), False),
-        (lambda t: (t.T + 1).zero_(), False),
+        lambda t: t.data.mul_(2),
+        lambda t: t.chunk(2)[1].T[0].zero_(),
+        lambda t: t.detach().data.__setitem__(0, 1),
+        lambda t: torch.t(input=t).zero_(),
+        lambda t: torch.einsum("ij->ji", t).zero_(),
     ],
-    ids=["data", "a chain of views", "an item", "by name", "einsum", "a selection", "a cast", "a result"],
+    ids=["data", "a chain of views", "an item", "by name", "einsum"],
 )
-def test_a_compiled_write_through_a_frozen_parameter_is_dropped_aloud(write, is_dropped):
+def test_a_compiled_write_through_a_view_of_a_shared_parameter_is_dropped(write):
     ema = started(frozen_base(), trainable_only=True)
     before = copied(ema.pytree)
     call, _ = compiled(lambda x: (write(ema.ema_model[0].weight), ema(x))[1])
-    with pytest.warns(UserWarning, match="write is dropped") if is_dropped else contextlib.nullcontext():
-        call(X)
+    torch.testing.assert_close(call(X), expected_output(ema, X))
     same(ema.pytree, before)
 
 

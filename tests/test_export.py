@@ -2,8 +2,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from accelerate import cpu_offload, disk_offload
 from flax import nnx
 from peft import LoraConfig, get_peft_model
+from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from helpers import close, copied, net, run, same, shift, started
@@ -153,3 +155,48 @@ def test_a_long_input_to_the_live_model_does_not_stretch_the_views_rotary_embedd
     model(torch.randint(8, (1, 30)))
     ema.update()
     torch.testing.assert_close(ema(short).logits, expected)
+
+
+class Versioned(nn.Linear):
+    """Like torchvision's MNASNet, it refuses a state whose version it is not told."""
+
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version") != 2:
+            raise ValueError("version should be set to 2")
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.compile, nn.DataParallel])
+def test_weights_load_where_a_module_asks_for_its_version(wrap, tmp_path):
+    model, fresh = (nn.Sequential(nn.Sequential(Versioned(2, 2))) for _ in range(2))
+    ema = trained(wrap(model))
+    torch.save(ema.weights(), tmp_path / "weights.pt")
+    fresh.load_state_dict(torch.load(tmp_path / "weights.pt", weights_only=True))
+    same(fresh, ema.weights())
+
+
+@pytest.mark.parametrize("offload", [cpu_offload, disk_offload])
+def test_the_weights_of_an_offloaded_base_have_their_values(offload, tmp_path):
+    model, other = (nn.Sequential(net().requires_grad_(False), nn.Linear(2, 2)).eval() for _ in range(2))
+    base, x = copied(model[0]), torch.ones(2, 3)
+    offload(model[0], *([tmp_path] if offload is disk_offload else []), execution_device="cpu")
+    ema = trained(model, trainable_only=True)
+    ema.copy_to(other)
+    same(other[0], base)
+    same(other, ema.weights())
+    for _ in range(2):
+        torch.testing.assert_close([ema(x), ema.export()(x)], [other(x)] * 2)
+        model(x)
+
+
+@pytest.mark.parametrize("how", ["model[0].to('meta')", "model[0].weight.untyped_storage().resize_(0)"])
+def test_a_shared_leaf_without_values_is_refused_and_the_average_is_not_stranded(how, tmp_path):
+    model = net()
+    model[0].requires_grad_(False)
+    ema = trained(model, trainable_only=True)
+    exec(how)
+    with pytest.raises(ValueError, match=r"'0\.weight'.*no values.*save\(\)"):
+        ema.weights()
+    ema.save(tmp_path / "ema.safetensors")

@@ -1,4 +1,3 @@
-import functools
 import pickle
 import threading
 
@@ -116,18 +115,6 @@ def test_a_module_that_cannot_be_copied_does_everything_but_the_view():
         close(model, {key: value + 1 for key, value in before.items()})
     with pytest.raises(RuntimeError, match=r"swapped\(\)"):
         ema(X)
-
-
-def test_a_closure_over_the_live_module_is_an_error_but_a_partial_is_copied():
-    model = nn.Linear(3, 2)
-    original = model.forward
-    model.forward = lambda x: original(x)
-    with pytest.raises(RuntimeError, match=r"closure.*swapped\(\)"):
-        started(model)(X)
-    model.forward = functools.partial(nn.Linear.forward, model)
-    ema = started(model)
-    run(ema, 1)
-    assert torch.equal(ema(X), averaged_output(ema))
 
 
 @pytest.mark.parametrize("overlap", [False, True])

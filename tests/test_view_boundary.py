@@ -1,9 +1,7 @@
 """Nothing done to the view reaches the live model, and nothing done to it strands the average."""
 
 import copy
-import functools
 import pickle
-import types
 
 import numpy as np
 import pytest
@@ -319,19 +317,6 @@ def test_the_state_of_a_view_with_no_update_behind_it_comes_with_a_warning():
     same(ema.ema_model, ema.pytree)
 
 
-def test_a_hook_may_hold_the_live_model_as_long_as_it_does_not_run_it():
-    model, seen = net(), []
-    model[0].register_forward_hook(lambda *_: seen.append(model[0].weight.shape))
-    ema = started(model)
-    run(ema, 1)
-    torch.testing.assert_close(ema(X), output_with(net(), ema.weights()))
-    assert seen == [(4, 3)]
-    model[3].register_forward_hook(lambda *_: model[3].weight.data.zero_())
-    with pytest.raises(RuntimeError, match=r"closure.*'3\.weight'.*swapped\(\)"):
-        started(model)(X)
-    assert model[3].weight.any()
-
-
 @pytest.mark.parametrize("convert", [torch.fx.symbolic_trace, lambda model: torch.export.export(model, (X,)).module()])
 def test_traced_and_exported_modules_have_a_view(convert):
     model = nn.Sequential(nn.Linear(3, 2), nn.Tanh())
@@ -367,8 +352,11 @@ def test_other_ways_to_write_a_shared_leaf_spare_the_live_one(write):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_held_alias_of_a_frozen_stored_leaf_can_be_written_again_and_again(dtype):
+@pytest.mark.parametrize("can_merge", [False, True])
+def test_a_held_alias_of_a_frozen_stored_leaf_can_be_written_again_and_again(dtype, can_merge):
     model = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 2)).to(dtype)
+    if can_merge:
+        model[0].merged = False
     ema = started(model)
     held = ema.ema_model.state_dict()["0.weight"]
     for value in (1, 2, 3):
@@ -382,24 +370,6 @@ def test_a_cast_to_float8_and_back_leaves_the_store_its_digits(dtype):
     before = ema.weights()
     ema.ema_model.to(dtype).float()
     same(ema.weights(), before)
-
-
-def test_a_closure_over_an_alias_of_a_live_weight_is_refused():
-    model = nn.Linear(3, 3)
-    alias = model.weight.detach()
-    model.register_forward_hook(lambda module, inputs, output: output @ alias)
-    with pytest.raises(RuntimeError, match=r"would run the live 'weight'.*swapped"):
-        started(model)(X)
-
-
-def test_a_method_that_wraps_the_one_it_replaced_is_copied():
-    """As torchao does to each layer that it quantizes."""
-    model = nn.Linear(3, 3)
-    doubled = functools.partial(lambda self, x, inner: 2 * inner(x), inner=model.forward)
-    model.forward = types.MethodType(doubled, model)
-    ema = started(model)
-    run(ema, 2)
-    torch.testing.assert_close(ema(X), 2 * functional.linear(X, **ema.weights()))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

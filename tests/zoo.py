@@ -1,6 +1,9 @@
 """Other people's models, tiny and built offline. Each entry gives a model and the arguments of its forward."""
 
+import types
+
 import diffusers
+import numpy as np
 import peft
 import torch
 import transformers
@@ -9,6 +12,7 @@ from diffusers.hooks import HookRegistry, ModelHook
 from torch import nn
 from torch.ao import quantization
 from torch.nn.utils import parametrizations, prune
+from torch.utils._pytree import tree_leaves
 
 IDS = torch.arange(3, 11).reshape(1, 8)
 TEXT = {"vocab_size": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -166,6 +170,44 @@ def checkpointed():
     return model, inputs
 
 
+class PaddedEncoder(nn.Module):
+    """Takes a mean over all positions. At the padded ones, torch's fast path gives other values than its slow one."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)
+        self.head = nn.Linear(4, 2)
+
+    def forward(self, src, padding):
+        return self.head(self.encoder(src, src_key_padding_mask=padding).mean(1))
+
+
+def padded_encoder(frozen):
+    model = PaddedEncoder()
+    model.encoder.requires_grad_(not frozen)
+    return model, {"src": wave(2, 5, 4), "padding": torch.arange(5) >= torch.tensor([[5], [2]])}
+
+
+class Positions(nn.Linear):
+    """Has a constant that no checkpoint holds, and a cache that it makes anew for a longer input."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("scale", torch.tensor([0.5]), persistent=False)
+        self.register_buffer("table", wave(2, 4), persistent=False)
+
+    def forward(self, input):
+        if input.shape[0] > self.table.shape[0]:
+            self.table = wave(input.shape[0], 4).to(input)
+        return super().forward(self.scale * input + self.table[: input.shape[0]])
+
+
+def patch_forward(model):
+    """As TRL's trainers do."""
+    original = model.forward
+    model.forward = types.MethodType(lambda self, input: 2 * original(input), model)
+
+
 OTHERS = {
     "weight norm": changed(lambda model: parametrizations.weight_norm(model[0])),
     "old weight norm": changed(lambda model: nn.utils.weight_norm(model[0])),
@@ -176,6 +218,10 @@ OTHERS = {
     "qat": changed(prepare_qat),
     "lstm": lambda: (nn.LSTM(4, 4), {"input": wave(5, 4)}),
     "encoder": lambda: (nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), {"src": wave(1, 5, 4)}),
+    "padded encoder": lambda: padded_encoder(frozen=False),
+    "frozen padded encoder": lambda: padded_encoder(frozen=True),
+    "non-persistent buffers": lambda: (Positions(), {"input": wave(5, 4)}),
+    "patched forward": changed(patch_forward),
     "accelerate's hook": changed(lambda model: hooks.attach_align_device_hook(model, execution_device="cpu")),
     "accelerate's prepare": changed(lambda model: Accelerator(cpu=True).prepare(model)),
     "diffusers' hook": diffusers_hook,
@@ -183,3 +229,36 @@ OTHERS = {
 }
 
 ZOO = TRANSFORMERS | DIFFUSERS | ADAPTERS | OTHERS
+
+
+def build(name, dtype=torch.float32, frozen=False):
+    """A model, the same each time, and a function that runs it or any copy of it and gives one tensor."""
+    torch.manual_seed(0)
+    model, inputs = ZOO[name]()
+    parameters = list(model.to(dtype).parameters())
+    if frozen and all(parameter.requires_grad for parameter in parameters):
+        for parameter in parameters[::2]:
+            parameter.requires_grad_(False)
+    inputs = {key: x.to(dtype) if is_float(x) else x for key, x in inputs.items()}
+
+    def run(model, convert=lambda x: x):
+        output = model(**{key: convert(x) if torch.is_tensor(x) else x for key, x in inputs.items()})
+        return next(filter(is_float, tree_leaves(output)))
+
+    return model, run
+
+
+def is_float(value):
+    return torch.is_tensor(value) and value.is_floating_point()
+
+
+def train(model, run, seed):
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    model.train()
+    model.zero_grad()
+    (run(model).float() - 1).square().mean().backward()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter -= 0.02 * parameter.grad.sign()

@@ -3,6 +3,7 @@
 Only `Average`'s overrides of `_apply`, `_save_to_state_dict` and `_load_from_state_dict` stand elsewhere.
 """
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -29,6 +30,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _BREAKS_TAKE_A_REASON = torch.__version__ >= "2.8"
 _VERSION = attrgetter("_version")
 has_storage = torch._C._has_storage
+is_in_transform = torch._C._are_functorch_transforms_active  # Of `torch.func`.
 can_set_data = torch._has_compatible_shallow_copy_type
 # In this context, torch treats every subclass of Tensor as a plain one.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
@@ -37,8 +39,8 @@ inference_mode: Any = torch._C._InferenceMode
 
 # The dicts in a module's `vars` that hold its tensors and children.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-# Where torch.compile, activation checkpointing, FSDP1 and Lightning's Fabric keep the real module.
 MOVES_TENSORS = "_apply"  # The method behind a module's `to()` and `share_memory()`.
+# Where torch.compile, activation checkpointing, FSDP1 and Lightning's Fabric keep the real module.
 WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
 # The module and the function that step an optimizer only to create its state.
 DUMMY_STEP = ("torch.distributed.checkpoint.state_dict", "_init_optim_state")
@@ -61,11 +63,23 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(_VERSION, tensors))
 
 
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    """In this context, the transforms of `torch.func` that are running do not see what is done to tensors."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
+
+
 def form_check(tensors: Iterable[Tensor]) -> Callable[[], bool]:
     """True only while each has the dtype, shape and strides that it has now. A mode such as autocast gives False."""
     distinct = {id(tensor): tensor for tensor in tensors}.values()
     guards = torch._C._dynamo.guards.TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return functools.partial(guards.check, *distinct)
+
+
+def map_instances(kind: type, function: Callable[[Any], Any], values: Any) -> Any:
+    """Nested lists, tuples and dicts, with `function` applied to each object of this class."""
+    return _pytree.tree_map_only(kind, function, values)
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -127,6 +141,26 @@ def convert_own_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) 
     module._apply(convert, recurse=False)
 
 
+def process_groups(candidates: Iterable[Any]) -> list[Any]:
+    """This process's groups, and any among the candidates. A destroyed group can be found only there."""
+    if not torch.distributed.is_available():
+        return []
+    held = [value for value in candidates if issubclass(type(value), torch.distributed.ProcessGroup)]
+    return [*torch.distributed.distributed_c10d._world.pg_map, *held]
+
+
+def state_version(module: nn.Module) -> int:
+    """The version of its class's format, which a module records in the metadata of a state dict."""
+    return module._version
+
+
+def with_metadata(state: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Any]:
+    """A state dict whose loader finds each module's metadata, by the module's name."""
+    result = collections.OrderedDict(state)
+    vars(result)["_metadata"] = collections.OrderedDict(metadata)
+    return result
+
+
 def runs_step_hooks(optimizer: Any) -> bool:
     """False too for a subclass of Optimizer that has skipped its `__init__`, as wrappers do."""
     has_hooks = isinstance(optimizer, torch.optim.Optimizer) and "_optimizer_step_post_hooks" in vars(optimizer)
@@ -137,37 +171,6 @@ def graph_break(reason: str) -> None:
     """End the graph that torch.compile is tracing, and say why where torch can."""
     if _BREAKS_TAKE_A_REASON:
         torch._dynamo.graph_break(msg=reason)
-
-
-def while_tracing() -> Any:
-    """What has torch.compile call a function for real, with a context that shows the caller's variables."""
-    from torch._dynamo.comptime import comptime
-
-    return comptime
-
-
-def watch_clone(context: Any, local: str, if_written: Callable[[], None]) -> None:
-    """For `while_tracing`: if this variable is a clone of a view of an input, call back if the graph writes to it."""
-
-    def on_storage_of(owner: Any, node: Any) -> list[Tensor]:
-        own, *values = _pytree.tree_leaves([each.meta.get("example_value") for each in (owner, node)])
-        dense = [value for value in values if isinstance(value, Tensor) and has_storage(value)]
-        return [value for value in dense if isinstance(own, Tensor) and storage_id(value) == storage_id(own)]
-
-    def look(_: Any) -> None:
-        origin = clone
-        while origin.all_input_nodes:
-            origin = origin.all_input_nodes[0]
-        nodes = [clone] if on_storage_of(origin, clone.args[0]) else []
-        for node in nodes:
-            views = on_storage_of(clone, node)
-            if any(not view.is_inference() and version(view) for view in views):
-                return if_written()
-            nodes += [user for user in node.users if user not in nodes] if views else []
-
-    with contextlib.suppress(AttributeError):  # torch promises none of this, and a warning is not worth a failure.
-        clone = context.get_local(local).as_proxy().node
-        context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.add_graph_finalizer(look)
 
 
 def library() -> ctypes.CDLL:

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base.errors import names, warn
+from .._base import memory, torch_private
+from .._base.errors import name, names, warn
 from .._base.memory import plain
 from .._store import defaults
 from .._store.store import Store
 from .._tree import leaves, sharding
 from .._tree.walk import Walk
-from . import modes
+from . import modes, quirks
 from .clone import clone
 from .link import unlinked
 from .protection import Protection, can_protect
@@ -21,30 +22,43 @@ from .protection import Protection, can_protect
 
 @torch.inference_mode(False)
 def weights(walk: Walk, store: Store, dtype: torch.dtype | None, gather: bool) -> dict[str, Tensor]:
-    slots, result, seen = store.by_path, {}, set()
-    unmerged = unmerged_values(walk, store)
-    for path in dict.fromkeys([*walk.leaves, *slots]):
+    """The average and the shared leaves by path. For a module, it is a state dict with the metadata of one."""
+    unstored = _shared_leaves(walk, store)
+    result = {}
+    seen = set()
+    for path in dict.fromkeys([*walk.leaves, *store.by_path]):
         leaf = walk.leaves.get(path)
-        if path in slots:
-            tensor, live, must_copy = slots[path].exported(), slots[path].spec.dtype, True
-        elif path in store.shared and leaves.is_array(leaf):
+        if slot := store.by_path.get(path):
+            tensor = slot.exported()
+            live_dtype = slot.spec.dtype
+            must_copy = True
+        elif path in unstored:
+            tensor = shared(path, unstored[path])
+            live_dtype = tensor.dtype
             # A frozen backbone is too large to copy. Only its tied names are, as safetensors demands.
-            tensor = shared(path, unmerged.get(path, leaf))
-            live, must_copy = tensor.dtype, id(leaf) in seen or not isinstance(leaf, Tensor)
+            must_copy = id(leaf) in seen or not isinstance(leaf, Tensor)
             seen.add(id(leaf))
         else:
             continue
-        tensor = sharding.like(tensor, tensor.to(_wanted(dtype, leaf, live), copy=must_copy))
+        tensor = sharding.like(tensor, tensor.to(_wanted(dtype, leaf, live_dtype), copy=must_copy))
         result[path] = sharding.full(tensor) if gather else tensor
-    return {**result, **_extra_state(walk)}
+    result.update(_extra_state(walk))
+    if not isinstance(walk.tree, nn.Module):
+        return result
+    # Without its version, a module takes a state for an old one, and refuses it or fills in defaults.
+    versions = {prefix[:-1]: {"version": torch_private.state_version(module)} for prefix, module in walk.modules}
+    return torch_private.with_metadata(result, versions)
 
 
 def _wanted(dtype: torch.dtype | None, leaf: Any, live: torch.dtype) -> torch.dtype:
-    return dtype if dtype and live.is_floating_point and not defaults.is_exact(leaf, live) else live
+    """The dtype that was asked for, if this leaf may be cast, and else its live one."""
+    may_cast = live.is_floating_point and not defaults.is_exact(leaf, live)
+    return dtype if dtype and may_cast else live
 
 
 def shared(path: str, leaf: Any) -> Tensor:
     """A shared leaf as files want it."""
+    _check_has_values(path, leaf)
     if leaves.is_inspectable(leaf):
         return sharding.like(leaf, plain(leaf).contiguous())
     return (leaf if isinstance(leaf, Tensor) else leaves.as_tensor(path, leaf)).detach()
@@ -52,9 +66,28 @@ def shared(path: str, leaf: Any) -> Tensor:
 
 def shared_values(walk: Walk, store: Store) -> dict[str, Tensor]:
     """The live values of the shared leaves, which make another tree complete."""
-    unmerged = unmerged_values(walk, store)
-    found = ((path, unmerged.get(path, walk.leaves.get(path))) for path in store.shared)
-    return {path: leaves.as_tensor(path, leaf) for path, leaf in found if leaves.is_array(leaf)}
+    found = _shared_leaves(walk, store)
+    for path, leaf in found.items():
+        _check_has_values(path, leaf)
+    return {path: leaves.as_tensor(path, leaf) for path, leaf in found.items()}
+
+
+def _shared_leaves(walk: Walk, store: Store) -> dict[str, Any]:
+    """The shared arrays as they are in training, wherever they are kept and whatever is merged into them now."""
+    if not store.shared:
+        return {}
+    found = walk.leaves | quirks.offloaded_values(walk) | unmerged_values(walk, store)
+    return {path: leaf for path, leaf in found.items() if path in store.shared and leaves.is_array(leaf)}
+
+
+def _check_has_values(path: str, leaf: Any) -> None:
+    if not isinstance(leaf, Tensor):
+        return
+    if leaf.is_meta or (memory.is_dense(leaf) and not memory.is_backed(leaf)):
+        raise ValueError(
+            f"{name(path)} is shared with the live tree, where it has no values now: it is on the meta device, or its "
+            f"memory was freed. Load it first, or save the averaged leaves alone with ema.save()."
+        )
 
 
 def _extra_state(walk: Walk) -> dict[str, Any]:
@@ -71,32 +104,14 @@ def model(walk: Walk, store: Store, dtype: torch.dtype | None) -> Any:
     """A copy of the walked tree that holds the average, in eval mode, and shares no memory with anything."""
     if not store.fits(walk):
         store = _adapted(walk, store)
-    unmerged, everything = unmerged_values(walk, store), walk.leaves | walk.non_persistent
-    modes.Rescaling(walk).paths(walk, store.shared)
-    elsewhere = store.other_device()
-    exact = _rotary_frequencies(walk)
-    sources: dict[str, Tensor] = {}
-    made: dict[int, Any] = {}
-    given: dict[str, Any] = {}
-    for path, leaf in everything.items():
-        slot = store.by_path.get(path)
-        if id(slot or leaf) not in made:
-            if slot or leaves.is_inspectable(leaf):
-                source = sources[path] = slot.tensors[0] if slot else plain(unmerged.get(path, leaf))
-                wanted = _wanted(None if path in exact else dtype, leaf, slot.spec.dtype if slot else leaf.dtype)
-                new_leaf = leaves.like(leaf, source.to(source.device if slot else elsewhere, wanted, copy=True))
-                if isinstance(leaf, nn.Parameter):
-                    new_leaf.requires_grad_(leaf.requires_grad)
-            else:
-                new_leaf = copy.deepcopy(leaf)
-            made[id(slot or leaf)] = new_leaf
-        given[path] = made[id(slot or leaf)]
-    tree = _cloned(walk, given, store)
+    modes.refuse_if_forward_writes(walk, store.shared)
+    sources = _sources(walk, store)
+    tree = _cloned(walk, _new_leaves(walk, store, sources, dtype))
     own = Walk(tree)
-    modes.Rescaling(own).clear()
     now = modes.Modes(own, modes.reacting(own))
     merged = modes.merged_by_hand(walk)
-    if now.any_in_eval or merged:  # The copy believes its adapters merged, or holds a cache of the raw weights.
+    if now.any_in_eval or merged:
+        # The copy believes its adapters merged, or holds a cache of the raw weights. Undoing that spoils its leaves.
         now.to_training()
         modes.unmerge(own, merged)
         for path, leaf in Walk(tree).leaves.items():
@@ -106,7 +121,36 @@ def model(walk: Walk, store: Store, dtype: torch.dtype | None) -> Any:
     return tree
 
 
+def _sources(walk: Walk, store: Store) -> dict[str, Tensor]:
+    """By path, the values that an export must have. An unstored leaf that is no ordinary tensor has no entry."""
+    live = walk.leaves | walk.non_persistent | unmerged_values(walk, store)
+    unstored = {path: plain(leaf) for path, leaf in live.items() if leaves.is_inspectable(leaf)}
+    return unstored | {path: slot.tensors[0] for path, slot in store.by_path.items()}
+
+
+def _new_leaves(walk: Walk, store: Store, sources: Mapping[str, Tensor], dtype: torch.dtype | None) -> dict[str, Any]:
+    """A new leaf for each path, on the store's device. Tied ones stay tied."""
+    exact = quirks.float32_buffers(walk)
+    made: dict[int, Any] = {}
+    result = {}
+    for path, leaf in (walk.leaves | walk.non_persistent).items():
+        slot = store.by_path.get(path)
+        key = id(slot or leaf)
+        if key not in made and path not in sources:
+            made[key] = copy.deepcopy(leaf)
+        elif key not in made:
+            source = sources[path]
+            device = source.device if slot or source.is_meta else store.other_device()
+            wanted = _wanted(None if path in exact else dtype, leaf, slot.spec.dtype if slot else leaf.dtype)
+            made[key] = leaves.like(leaf, source.to(device, wanted, copy=True))
+            if isinstance(leaf, nn.Parameter):
+                made[key].requires_grad_(leaf.requires_grad)
+        result[path] = made[key]
+    return result
+
+
 def _adapted(walk: Walk, store: Store) -> Store:
+    """A copy of the store that fits a tree which has changed. A warning says what that has cost."""
     started, lost = store.changes(walk)
     lost = [path for path in lost if path not in walk.leaves]
     if len(lost) == sum(slot.rule == "average" for slot in store.slots) > 0:
@@ -114,7 +158,8 @@ def _adapted(walk: Walk, store: Store) -> Store:
             f"{names(lost)} have left the model, as after merge_and_unload(), so none of the average has a place in "
             f"it. Load ema.weights() into a model built as this one was. Next time, change ema.export() instead."
         )
-    store, notes = store.adapted_copy(walk), []
+    store = store.adapted_copy(walk)
+    notes = []
     if new := [path for path in started if path in store.by_path]:
         notes.append(f"{names(new)} are new or resized, so what has no average yet is exported with its live values.")
     if lost:
@@ -124,40 +169,38 @@ def _adapted(walk: Walk, store: Store) -> Store:
     return store
 
 
-def _rotary_frequencies(walk: Walk) -> set[str]:
-    """transformers builds these in float32 for a model of any dtype. Rounded, they shift distant positions."""
-    owners = {prefix for prefix, module in walk.modules if type(module).__module__.startswith("transformers")}
-    return {path for path in walk.non_persistent if path.endswith("inv_freq") and path[: path.rfind(".") + 1] in owners}
-
-
-def _cloned(walk: Walk, given: Mapping[str, Any], store: Store) -> Any:
-    return walk.rebuild(given, lambda p, module: clone(p, module, given, store.shared), modes.jax_modules_to_eval)
+def _cloned(walk: Walk, given: Mapping[str, Any]) -> Any:
+    roots = clone(walk, given)
+    return walk.rebuild(given, lambda prefix, _: roots[prefix], quirks.jax_modules_to_eval)
 
 
 @torch.inference_mode(False)
 def unmerged_values(walk: Walk, store: Store) -> dict[str, Tensor]:
     """The training values of the shared leaves into which live layers have merged something.
 
-    They are found by unmerging a copy of the model, which borrows the live weights.
+    They are found by unmerging a copy of the model, which borrows the live weights under protection.
     """
-    merged = modes.merged_by_hand(walk) if store.shared else []
-    if not store.shared or (not merged and all(module.training for module in modes.reacting(walk))):
+    if not store.shared:
         return {}
-    borrowed: dict[int, Any] = {}
-    protections: dict[int, Protection] = {}
+    merged = modes.merged_by_hand(walk)
+    live_modes = modes.Modes(walk, modes.reacting(walk))
+    live_modes.refuse_if_rewritten()
+    if not merged and not live_modes.any_in_eval:
+        return {}
     everything = walk.leaves | walk.non_persistent
-    for path, leaf in everything.items():
-        if id(leaf) not in borrowed:
-            borrowed[id(leaf)] = alias = unlinked(leaf, path in walk.leaves)
-            if can_protect(alias):
-                protections[id(leaf)] = Protection(alias)
+    distinct = {id(leaf): (path, leaf) for path, leaf in everything.items()}
+    borrowed = {key: unlinked(leaf, is_saved=path in walk.leaves) for key, (path, leaf) in distinct.items()}
+    protections = {key: Protection(alias) for key, alias in borrowed.items() if can_protect(alias)}
     try:
-        tree = _cloned(walk, {path: borrowed[id(leaf)] for path, leaf in everything.items()}, store)
+        tree = _cloned(walk, {path: borrowed[id(leaf)] for path, leaf in everything.items()})
     except RuntimeError:  # A model that cannot be copied is read as it stands.
         return {}
     own = Walk(tree)
     modes.Modes(own, modes.reacting(own)).to_training()
     modes.unmerge(own, merged)
-    found = {path: leaf for path, leaf in Walk(tree).leaves.items() if path in store.shared and path in everything}
-    protected = ((path, leaf, protections.get(id(everything[path]))) for path, leaf in found.items())
-    return {path: plain(leaf) for path, leaf, protection in protected if protection and not protection.covers(leaf)}
+    result = {}
+    for path, leaf in Walk(tree).leaves.items():
+        protection = protections.get(id(everything.get(path)))
+        if path in store.shared and protection and not protection.covers(leaf):
+            result[path] = plain(leaf)
+    return result

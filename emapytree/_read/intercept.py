@@ -1,4 +1,4 @@
-"""A context around one method of one module, which a copy or a pickle of the module does not have."""
+"""Stand-ins for one method of one module, which a copy or a pickle of the module does not have."""
 
 import contextlib
 import weakref
@@ -9,18 +9,18 @@ import torch
 from torch import nn
 
 
-class Intercept:
-    """Stands in the module's `vars` until removed. It holds both sides weakly, so it makes no cycle."""
+class Patch:
+    """Stands in the module's `vars` until removed, unless something else already does. It makes no cycle."""
 
-    def __init__(self, module: nn.Module, method: str, around: Callable[[], Any]) -> None:
-        self._module, self._method, self._around = weakref.ref(module), method, weakref.WeakMethod(around)
+    def __init__(self, module: nn.Module, method: str) -> None:
+        self._module = weakref.ref(module)
+        self._method = method
         if not isinstance(module, torch.jit.ScriptModule):
             vars(module).setdefault(method, self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, around = self._module(), self._around()
-        with around() if around else contextlib.nullcontext():
-            return getattr(type(module), self._method)(module, *args, **kwargs)
+    def call_original(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        return getattr(type(module), self._method)(module, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Looked up while the new module is still empty, which finds the method of its class.
@@ -30,3 +30,16 @@ class Intercept:
         module = self._module()
         if module is not None and vars(module).get(self._method) is self:
             del vars(module)[self._method]
+
+
+class Intercept(Patch):
+    """Runs the method inside the context that `around` gives. That is a bound method, which it holds weakly."""
+
+    def __init__(self, module: nn.Module, method: str, around: Callable[[], Any]) -> None:
+        self._around = weakref.WeakMethod(around)
+        super().__init__(module, method)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        around = self._around()
+        with around() if around else contextlib.nullcontext():
+            return self.call_original(*args, **kwargs)

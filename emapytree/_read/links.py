@@ -4,16 +4,16 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._base import memory, torch_private
-from .._base.copies import copy_all
 from .._base.errors import name, names, warn
 from .._base.memory import plain
 from .._store.store import Slot, Store, group
 from .._tree import leaves
 from .._tree.walk import Walk
-from .link import Link, unlinked
+from .casts import is_cast_of
+from .link import Link, SharedLink, Sharing, State, StoredLink, is_same, unlinked
 from .protection import can_protect
 
 
@@ -25,136 +25,166 @@ class Links:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.by_path: dict[str, Link] = {}  # By first path.
-        self._others: dict[str, tuple[Any, Any]] = {}  # Unlinked leaves, each after the live one that it stands for.
+        # Each by its first path.
+        self.stored: dict[str, StoredLink] = {}
+        self.shared: dict[str, SharedLink] = {}
+        # For unstored leaves that can have no link, such as quantized ones: the live leaf and the view's.
+        self._unlinked: dict[str, tuple[Any, Any]] = {}
         self.mirrors: Mapping[Slot, Tensor] = {}
         self._mirror_places: list[Any] = []
         self.sort()
 
+    def all(self) -> list[Link]:
+        return [*self.stored.values(), *self.shared.values()]
+
     def leaves(self) -> dict[str, Any]:
-        linked = {path: link.leaf for link in self.by_path.values() for path in link.paths}
-        return linked | {path: leaf for path, (_, leaf) in self._others.items()}
+        linked = {path: link.leaf for link in self.all() for path in link.paths}
+        return linked | {path: leaf for path, (_, leaf) in self._unlinked.items()}
 
     def sort(self) -> None:
-        """Note which links an update must attend to."""
-        links = self.by_path.values()
-        mirrors = {link.slot: link.base for link in links if link.slot and link.is_mirror}
+        """Note which links an update must attend to. Usually there are none, or only mirrors."""
+        stored = self.stored.values()
+        mirrors = {link.slot: link.base for link in stored if link.is_mirror}
         places = [(slot, id(tensor), memory.identity(tensor)) for slot, tensor in mirrors.items()]
         if places != self._mirror_places:  # A pass has their addresses, and `share_memory_()` changes those.
-            self.mirrors, self._mirror_places = mirrors, places
-        self.copies = [link for link in links if link.is_copy]
-        self.apart: dict[Any, list[Link]] = {}
-        for link in links:
-            if link.is_apart and not link.follows_mode:
-                self.apart.setdefault((link.dtype, link.device), []).append(link)
-        apart = {link for group in self.apart.values() for link in group}
-        self.outside_pass = [link for link in self.copies if link.slot not in mirrors and link not in apart]
-        self.moved_off = [link for link in links if not link.taken_over and not link.is_on_base()]
-        self._stored_copies = [link for link in self.copies if link.slot]
-        self._averages = [link.source for link in self._stored_copies]
-        self._shown = [link.values() for link in links if link.slot and isinstance(link.leaf, Tensor)]
-        self._versions = torch_private.versions(self._averages)
+            self.mirrors = mirrors
+            self._mirror_places = places
+        self._copies = [link for link in stored if link.is_copy]
+        self._copies_outside_pass = [link for link in self._copies if link.slot not in mirrors]
+        self._shared_copies = [link for link in self.shared.values() if link.is_copy]
+        self._compiled = [link for link in self._shared_copies if link.sharing is Sharing.COMPILED]
+        self.off_base = [link for link in self.all() if link.state() is not State.ON_BASE]
+        self.needs_refresh = bool(self._copies_outside_pass or self._shared_copies or self.off_base)
+        self._shown = [link.values() for link in stored if isinstance(link.leaf, Tensor)]
+        self._copied_averages = [link.source for link in self._copies]
+        self._versions = torch_private.versions(self._copied_averages)
 
     # Following the live tree.
 
-    def follow(self, live: Walk, also_protected: Collection[str]) -> tuple[bool, list[Link]]:
-        """Point a link at each leaf's source.
+    def follow_stored(self, live: Walk, protected: Collection[str]) -> bool:
+        """Link a leaf to each slot. True if the modules must be copied again."""
+        old = self.stored
+        self.stored = {}
+        changed = False
+        for slot in self._store.slots:
+            path = slot.paths[0]
+            leaf = live.leaves[path]
+            if leaves.is_immutable(leaf):
+                continue
+            link = old.get(path)
+            form = StoredLink.form_for(slot)
+            if link is None or link.paths != slot.paths or not link.suits(leaf):
+                link = StoredLink(slot, leaf, protected=path in protected)
+                changed = True
+            elif form != link.live_form:
+                link.show(slot.tensors[0], *form)
+                changed = True
+            elif not is_same(slot.tensors[0], link.source):
+                link.show(slot.tensors[0], link.base.dtype, link.base.device)
+                changed = True
+            link.slot = slot
+            link.live_form = form
+            self.stored[path] = link
+        return changed
 
-        Returns whether modules must be copied again, and the links of unstored leaves that were only rebound.
-        """
-        store, everything = self._store, live.leaves | live.non_persistent
-        # Merging an adapter writes the frozen weights. That is surgery, and must not pass for an edit.
-        any_trained = any(getattr(leaf, "requires_grad", False) for leaf in live.leaves.values())
-        wanted: list[tuple[list[str], Slot | None]] = [(slot.paths, slot) for slot in store.slots]
-        unstored = [path for path in everything if path not in store.by_path]
-        wanted += [(paths, None) for paths in group(unstored, lambda path: id(everything[path]))]
-        old, others, changed, rebound = self.by_path, self._others, False, []
-        self.by_path, self._others = {}, {}
-        for paths, slot in wanted:
-            path, leaf, link = paths[0], everything[paths[0]], old.get(paths[0])
-            if slot is None and not (can_protect(leaf) or leaves.is_inspectable(leaf)):
-                held = others.get(path, (None, None))
-                changed |= held[0] is not leaf
-                held = held if held[0] is leaf else (leaf, unlinked(leaf, path in live.leaves))
-                self._others.update(dict.fromkeys(paths, held))
-            elif not leaves.is_immutable(leaf):
-                source = slot.tensors[0] if slot else plain(leaf)
-                form = (slot.spec.dtype, source.device) if slot else self._unstored_form(leaf)
-                frozen = any_trained and isinstance(leaf, nn.Parameter) and not leaf.requires_grad
-                if link is None or (link.paths, link.slot is None) != (paths, slot is None) or not link.suits(leaf):
-                    link, changed = Link(paths, leaf, slot, form[1], frozen or not slot or path in also_protected), True
-                elif form != link.live_form:
-                    link.show(source, *form)
+    def follow_unstored(self, unstored: Mapping[str, Any], saved: Collection[str]) -> bool:
+        """Link a leaf to each of these live ones. True if the modules must be copied again."""
+        old_links, old_unlinked = self.shared, self._unlinked
+        self.shared = {}
+        self._unlinked = {}
+        changed = False
+        for paths in group(unstored, lambda path: id(unstored[path])):
+            path = paths[0]
+            leaf = unstored[path]
+            if path not in saved or not _can_link(leaf):
+                pair = old_unlinked.get(path)
+                if pair is None or pair[0] is not leaf:
+                    pair = leaf, unlinked(leaf, path in saved)
                     changed = True
-                elif not _is_same(source, link.source):
-                    before = link.leaf
-                    link.show(source, link.dtype, link.device)
-                    changed |= slot is not None or link.leaf is not before
-                    rebound.append(link)
-                link.slot, link.live_form, self.by_path[path] = slot, form, link
-        return changed, rebound
+                self._unlinked.update(dict.fromkeys(paths, pair))
+                continue
+            link = old_links.get(path)
+            form = self._shared_form(leaf)
+            if link is None or link.paths != paths or not link.suits(leaf):
+                link = SharedLink(paths, leaf, form)
+                changed = True
+            elif form != link.live_form:
+                link.show(plain(leaf), *form)
+                link.live_form = form
+                changed = True
+            elif not is_same(plain(leaf), link.source):
+                before = link.leaf
+                link.show(plain(leaf), link.base.dtype, link.base.device)
+                changed |= link.leaf is not before
+            self.shared[path] = link
+        return changed
 
-    def follow_unstored(self, unstored: Mapping[str, Any]) -> list[Link] | None:
-        """The quick part of `follow`: the links that it moved, or None, with none moved, if that is not enough."""
-        moved = []
-        for path, leaf in unstored.items():
-            link = self.by_path.get(path)
-            if link is None:
-                if path in self._others and self._others[path][0] is not leaf:
-                    return None
-            elif not leaves.is_inspectable(leaf) or any(unstored[alias] is not leaf for alias in link.paths):
+    def rebound(self, unstored: Mapping[str, Any]) -> list[tuple[SharedLink, Tensor]] | None:
+        """The shared leaves whose live ones have new memory, each with that. None if more than that has changed."""
+        if any(unstored.get(path) is not live for path, (live, _) in self._unlinked.items()):
+            return None
+        found = []
+        for path, link in self.shared.items():
+            leaf: Any = unstored.get(path)
+            if not _can_link(leaf) or any(unstored.get(alias) is not leaf for alias in link.paths):
                 return None
-            elif not _is_same(source := plain(leaf), link.source):
-                is_simple = not (link.is_copy or link.taken_over) and source.dim() == link.source.dim()
-                if not is_simple or self._unstored_form(leaf) != link.live_form:
+            source = plain(leaf)
+            if not is_same(source, link.source):
+                if link.is_copy or source.dim() != link.source.dim() or self._shared_form(source) != link.live_form:
                     return None
-                moved.append((link, source))
-        for link, source in moved:
-            link.show(source, link.dtype, link.device)
-        return [link for link, _ in moved]
+                found.append((link, source))
+        return found
 
-    def _unstored_form(self, leaf: Tensor) -> tuple[torch.dtype, torch.device]:
+    def _shared_form(self, leaf: Tensor) -> tuple[torch.dtype, torch.device]:
         return leaf.dtype, self._store.other_device() or leaf.device
 
     # Following what the user does to them.
 
-    def surgery(self, found: Mapping[str, Any], saved: Collection[str]) -> str:
+    def surgery(self, found: Mapping[str, Any]) -> str:
         """What has been done to the leaves, now `found`, that no average can follow. Empty if nothing has."""
-        for link in self.by_path.values():
-            for path in link.paths if link.paths[0] in saved else ():
+        for link in self.all():
+            may_resize = isinstance(link, StoredLink) and link.slot.rule == "copy"
+            for path in link.paths:
                 leaf = found.get(path)
                 if not leaves.is_array(leaf) or not leaves.has_values(path, leaf):
-                    if link.slot and _failed_to_grow(leaf, link.source):
+                    if _failed_to_grow(leaf, link.source):
                         return f"{name(path)} failed to grow, so any write to it since has overwritten other averages,"
                     return f"{name(path)} was removed or emptied"
-                if link.values(leaf).shape != link.base.shape and not (link.slot and link.slot.rule == "copy"):
+                if link.values(leaf).shape != link.base.shape and not may_resize:
                     return f"{name(path)} was reshaped"
         return ""
 
-    def take_rebound(self, found: Mapping[str, Any], own: Walk, live: Mapping[str, Any], keep_edits: bool) -> None:
-        """Take in the values of leaves that were rebound, cast or moved to a copy, and link them again."""
-        dropped, parted = [], []
-        for path, link in self.by_path.items():
-            leaf = next((found.get(p) for p in link.paths if found.get(p) is not link.leaf), link.leaf)
-            if link.taken_over or (leaf is link.leaf and link.is_where_it_was()):
+    def take_moved(self, found: Mapping[str, Any], own: Walk, live: Mapping[str, Any], keep_edits: bool) -> None:
+        """Take in the values of leaves that were replaced or have moved, and put each on a base again.
+
+        Args:
+            found: What is at each path of the view now.
+            own: The view as it was, whose containers get their leaves back.
+            live: The live leaves, which the user may have put into the view.
+            keep_edits: False if the store has been written since, and so is the truth.
+        """
+        dropped = []
+        parted = []
+        for link in self.all():
+            path = link.paths[0]
+            leaf = next((found[p] for p in link.paths if found[p] is not link.leaf), link.leaf)
+            if leaf is link.leaf and link.state() is not State.MOVED:
                 continue
-            values: Any = link.values(leaf) if leaves.is_array(leaf) and leaves.has_values(path, leaf) else None
-            same_shape = values is not None and values.shape == link.base.shape
-            if path not in own.leaves and not (same_shape and link.unchanged(values).all()):
-                link.taken_over = leaf is not link.leaf  # The view's own cache. A write in place lasts until an update.
-                continue
-            if link.slot and same_shape and keep_edits:
-                link.copy_edits_to_source(values, rebound=True)
-            elif not link.slot and not link.unchanged(values).all():
+            values = link.values(leaf)
+            if isinstance(link, StoredLink):
+                if keep_edits and values.shape == link.base.shape:
+                    link.take_moved(values)
+                if leaves.is_inspectable(live.get(path)) and memory.same_storage(values, live[path]):
+                    parted.append(path)
+                if leaf is link.leaf and link.undo_move():
+                    continue
+            elif not is_cast_of(values, link.base):
                 dropped.append(path)
-            if link.slot and leaves.is_inspectable(live.get(path)) and memory.same_storage(values, live[path]):
-                parted.append(path)
             before = link.leaf
-            if leaf is not before or not link.undo_move():
-                link.show(link.source, values.dtype, values.device)
+            link.show(link.source, values.dtype, values.device)
             if link.leaf is not before:
                 own.put_back({id(before)}, link.leaf)
-        own.put_back({id(link.leaf) for link in self.by_path.values() if not link.taken_over})
+        own.put_back({id(link.leaf) for link in self.all()})
         if dropped:
             warn(
                 f"{names(dropped)} are shared with the live tree, so what was written to them in ema.ema_pytree is "
@@ -167,45 +197,56 @@ class Links:
             )
 
     def copy_edits_to_store(self, mirrors_too: bool) -> None:
-        if self._averages and (versions := torch_private.versions(self._averages)) != self._versions:
+        """A leaf that stands on its average needs nothing. These are the edits of all the others."""
+        if self._copies and (versions := torch_private.versions(self._copied_averages)) != self._versions:
             # Here the store is what was written, through a tensor of state_dict().
-            for link, now, then in zip(self._stored_copies, versions, self._versions):
+            for link, now, then in zip(self._copies, versions, self._versions):
                 if now != then:
                     link.copy_from_source()
-        for link in self.copies if mirrors_too else self.outside_pass:
-            if link.slot:
-                link.copy_edits_to_source(link.base if leaves.is_viewable(link.leaf) else link.values())
-        for link in self.moved_off:
-            link.copy_edits_after_mode_change()
+        for link in self._copies if mirrors_too else self._copies_outside_pass:
+            link.take_edits_of_copy()
+        for other in self.off_base:
+            if isinstance(other, StoredLink):
+                other.take_edits_since_rewrite()
         if mirrors_too:
-            self._versions = torch_private.versions(self._averages)
+            self._versions = torch_private.versions(self._copied_averages)
 
     # Following the store.
 
     def follow_store(self) -> bool:
         """Stand on the tensors that the slots have now. True if any has another than before."""
-        moved = [(link, link.slot.tensors[0]) for link in self.by_path.values() if link.slot]
-        moved = [(link, source) for link, source in moved if source is not link.source]
-        for link, source in moved:
-            link.show(source, link.dtype, source.device if source.device != link.source.device else link.device)
+        moved = [link for link in self.stored.values() if link.slot.tensors[0] is not link.source]
+        for link in moved:
+            source = link.slot.tensors[0]
+            store_has_moved = source.device != link.source.device
+            link.show(source, link.base.dtype, source.device if store_has_moved else link.base.device)
         return bool(moved)
 
-    def copy_apart(self) -> None:
-        with torch_private.inference_mode(True):
-            for links in self.apart.values():
-                copy_all([link.base for link in links], [link.source for link in links])
+    def copy_from_sources(self, mirrors_too: bool, live_is_merged: bool) -> None:
+        """Refresh the bases that are copies."""
+        for link in self._copies if mirrors_too else self._copies_outside_pass:
+            link.copy_from_source()
+        for shared in self._shared_copies:
+            if not (live_is_merged and shared.sharing is Sharing.UNMERGED):
+                shared.copy_from_source()
+
+    def refresh_compiled(self) -> None:
+        """These were the live tensors until a graph needed copies, so a read still shows the live values."""
+        for link in self._compiled:
+            link.copy_from_source()
 
     def note_update(self) -> None:
-        if self._averages:
-            self._versions = torch_private.versions(self._averages)
+        if self._copies:
+            self._versions = torch_private.versions(self._copied_averages)
         # The fused kernels write behind autograd's back. It must still refuse a stale backward pass.
         torch.autograd.graph.increment_version(self._shown)
+
+
+def _can_link(leaf: Any) -> bool:
+    """A meta tensor has no memory to stand on. Accelerate's hooks fill the view's, as they do the live one."""
+    return can_protect(leaf) or (leaves.is_inspectable(leaf) and not leaf.is_meta)
 
 
 def _failed_to_grow(leaf: Any, average: Tensor) -> bool:
     """torch gives a tensor its new shape before it finds that the storage cannot be resized."""
     return isinstance(leaf, Tensor) and memory.same_storage(leaf, average) and not leaf.untyped_storage().resizable()
-
-
-def _is_same(first: Tensor, second: Tensor) -> bool:
-    return memory.identity(first) == memory.identity(second) or (first.shape == second.shape and not first.numel())

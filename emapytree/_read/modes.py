@@ -3,8 +3,7 @@
 Their weights are changed only in training mode, where nothing is merged or cached, and then the mode is put back.
 """
 
-import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,85 +11,74 @@ from torch import nn
 
 from .._base.errors import names
 from .._tree.walk import Walk
-
-# Their `train` leaves weights alone, and switching every transformer twice at each update would take milliseconds.
-_PASSIVE = ("torch.nn.modules.module", "torch.nn.parallel.distributed", "transformers.modeling_utils")
+from . import quirks
 
 
 def reacting(walk: Walk) -> list[nn.Module]:
-    """The modules that override `train`, and the roots that override `eval`. Parents come first."""
+    """The modules that `reacts` finds, and the roots that override `eval`. Parents come first."""
     roots = set(map(id, walk.roots))
     return [m for _, m in walk.modules if reacts(m) or (id(m) in roots and _overrides(m, "eval"))]
 
 
 def reacts(module: nn.Module) -> bool:
-    return _overrides(module, "train")
+    """Whether a module may act on a change of mode, at once or in its next forward."""
+    return _overrides(module, "train") or quirks.rewrites_in_forward(module)
 
 
 def _overrides(module: nn.Module, method: str) -> bool:
-    return getattr(type(module), method).__module__ not in _PASSIVE
+    return getattr(type(module), method).__module__ not in quirks.PASSIVE_MODULES
+
+
+def any_in_eval(modules: Collection[nn.Module]) -> bool:
+    """Whether any of these reacting modules is in eval mode, or still has the weights that it had there."""
+    return any(not module.training or quirks.has_rewritten(module) for module in modules)
 
 
 class Modes:
     """The modes of a tree's modules at one moment. Switching leaves torch's random numbers alone."""
 
     def __init__(self, walk: Walk, reacting: list[nn.Module]) -> None:
-        self._reacting, self._roots = reacting, walk.roots
+        self._reacting = reacting
+        self._roots = walk.roots
         self._training = {module: module.training for _, module in walk.modules} if reacting else {}
-        self.any_in_eval = not all(module.training for module in reacting)
+        self._rewritten = list(filter(quirks.has_rewritten, reacting))
+        self.any_in_eval = any_in_eval(reacting)
 
     def to_training(self) -> None:
-        self._switch((module, True) for module in self._reacting)
+        """Have every layer unmerge its weights and drop its caches."""
+        for module in self._reacting:
+            self._switch(module, True)
+            if quirks.has_rewritten(module):
+                quirks.undo_rewrite(module)
 
     def restore(self) -> None:
-        self._switch((module, self._training[module]) for module in self._reacting)
+        for module in self._reacting:
+            self._switch(module, self._training[module])
         for module, training in self._training.items():
             if module.training != training:
                 module.training = training
 
-    def _switch(self, wanted: Iterable[tuple[nn.Module, bool]]) -> None:
-        for module, training in wanted:
-            if module.training != training:
-                with torch.random.fork_rng(devices=[]):
-                    module.eval() if not training and module in self._roots else module.train(training)
+    def note_weights_restored(self) -> None:
+        """The weights have the bits of that moment again. A layer that had rewritten them must not do so twice."""
+        for module in self._rewritten:
+            quirks.mark_as_rewritten(module)
 
-
-class Rescaling:
-    """Models that rewrite their weights in the first forward after a change of mode, and note that in a flag.
-
-    RWKV divides its deeper layers this way. The average is of the undivided weights, so it goes with a clear flag.
-    """
-
-    FLAG = "layers_are_rescaled"
-
-    def __init__(self, walk: Walk) -> None:
-        self._flags = {prefix: vars(module) for prefix, module in walk.modules if self.FLAG in vars(module)}
-
-    def __bool__(self) -> bool:
-        return bool(self._flags)
-
-    def is_on(self) -> bool:
-        return any(state[self.FLAG] for state in self._flags.values())
-
-    def clear(self) -> list[tuple[dict[str, Any], bool]]:
-        """Clear the flags. Returns each one's dict with what it was, for `put_back`."""
-        before = [(state, state[self.FLAG]) for state in self._flags.values()]
-        self.put_back([(state, False) for state, _ in before])
-        return before
-
-    def put_back(self, flags: list[tuple[dict[str, Any], bool]]) -> None:
-        for state, value in flags:
-            state[self.FLAG] = value
-
-    def paths(self, walk: Walk, shared: set[str]) -> set[str]:
-        """The leaves that a forward may rewrite. None may be shared, as the live model rewrites those too."""
-        paths = {path for prefix in self._flags for path in walk.leaves if path.startswith(prefix)}
-        if paths & shared:
+    def refuse_if_rewritten(self) -> None:
+        """For a tree with shared leaves. They may be quantized, and then no layer can undo what it did to them."""
+        if self._rewritten:
             raise RuntimeError(
-                f"{names(sorted(paths & shared))} are shared with a model that rescales its weights for inference, so "
-                f"a copy cannot rely on them. Drop trainable_only, or evaluate inside `with ema.swapped():`."
+                "The model has rescaled its weights for inference, the shared ones too, so the average does not fit "
+                "them. Read the average before the model's own evaluation, or drop trainable_only."
             )
-        return paths
+
+    def _switch(self, module: nn.Module, training: bool) -> None:
+        if module.training == training:
+            return
+        with torch.random.fork_rng(devices=[]):
+            if not training and module in self._roots:
+                module.eval()
+            else:
+                module.train(training)
 
 
 def set_to_eval(walk: Walk) -> None:
@@ -102,17 +90,44 @@ def set_to_eval(walk: Walk) -> None:
             continue
 
 
+# Layers that write their weights at other times than a change of mode.
+
+
+def paths_that_layers_write(walk: Walk) -> set[str]:
+    """The frozen weights into which an adapter can be merged, and the leaves that a forward may rewrite."""
+    frozen = {
+        id(parameter)
+        for _, module in walk.modules
+        if quirks.can_merge(module)
+        for parameter in module.parameters()
+        if not parameter.requires_grad
+    }
+    return {path for path, leaf in walk.leaves.items() if id(leaf) in frozen} | _paths_that_forward_writes(walk)
+
+
+def _paths_that_forward_writes(walk: Walk) -> set[str]:
+    prefixes = tuple(prefix for prefix, module in walk.modules if quirks.rewrites_in_forward(module))
+    return {path for path in walk.leaves if path.startswith(prefixes)}
+
+
+def refuse_if_forward_writes(walk: Walk, shared: set[str]) -> None:
+    """A copy cannot rely on shared leaves that the live model's next forward may rewrite."""
+    if paths := _paths_that_forward_writes(walk) & shared:
+        raise RuntimeError(
+            f"{names(sorted(paths))} are shared with a model that rescales its weights for inference, so a copy "
+            f"cannot rely on them. Drop trainable_only, or evaluate inside `with ema.swapped():`."
+        )
+
+
 def merged_flags(walk: Walk) -> list[tuple[Any, bool]]:
-    """Adapter layers, each with whether it is merged. PEFT, loralib and their copies all call that `merged`."""
-    layers: Iterable[Any] = (m for _, m in walk.modules if "merged" in vars(m) or hasattr(type(m), "merged"))
-    return [(layer, merged) for layer in layers if isinstance(merged := layer.merged, bool)]
+    """Adapter layers, each with whether it is merged."""
+    return [(module, bool(module.merged)) for _, module in walk.modules if quirks.can_merge(module)]
 
 
 def trained_adapters(walk: Walk) -> dict[str, Any]:
     """By path, the adapter layers that train beside a frozen weight. To be merged is a passing state for them."""
-    layers = {id(layer) for layer, _ in merged_flags(walk)}
-    found = ((prefix[:-1], module) for prefix, module in walk.modules if id(module) in layers)
-    return {path: layer for path, layer in found if {p.requires_grad for p in layer.parameters()} == {True, False}}
+    layers = ((prefix[:-1], module) for prefix, module in walk.modules if quirks.can_merge(module))
+    return {path: layer for path, layer in layers if {p.requires_grad for p in layer.parameters()} == {True, False}}
 
 
 def merged_by_hand(walk: Walk) -> list[str]:
@@ -122,26 +137,11 @@ def merged_by_hand(walk: Walk) -> list[str]:
 
 
 def unmerge(walk: Walk, paths: list[str]) -> None:
-    for prefix, layer in walk.modules if paths else ():
-        if prefix[:-1] in paths:
-            layer.unmerge()  # type: ignore[operator]
+    layers: dict[str, Any] = {prefix[:-1]: module for prefix, module in walk.modules}
+    for path in paths:
+        layers[path].unmerge()
 
 
 def is_switched_off(layer: Any) -> bool:
-    """Whether an adapter layer is passed over for now, as inside PEFT's `disable_adapter()`."""
-    return getattr(layer, "disable_adapters", None) is True or (layer.merged and not reacts(layer))
-
-
-def jax_modules_to_eval(value: Any, earlier: Any) -> Any:
-    """A Flax or Equinox module for inference. A Flax one takes the modes that its user gave its predecessor."""
-    nnx, equinox = sys.modules.get("flax.nnx"), sys.modules.get("equinox")
-    if equinox and isinstance(value, equinox.Module):
-        return equinox.nn.inference_mode(value)
-    if nnx and isinstance(value, nnx.Module):
-        value.eval()
-        before = dict(nnx.iter_graph(earlier)) if isinstance(earlier, nnx.Module) else {}
-        for path, module in nnx.iter_graph(value) if before else ():
-            for flag in ("deterministic", "use_running_average", "decode"):
-                if isinstance(module, nnx.Module) and hasattr(module, flag) and hasattr(before.get(path), flag):
-                    setattr(module, flag, getattr(before[path], flag))
-    return value
+    """Whether an adapter layer's forward leaves its adapter out for now."""
+    return quirks.is_disabled(layer) or (layer.merged and not reacts(layer))

@@ -1,5 +1,6 @@
 """Copy on write: a tensor reads memory that it must not change, and moves to a copy before its first write.
 
+It guards the live tensors that a view or a swap shares, and the frozen weights into which a layer may merge.
 torch's own lazy clone cannot serve, since anything that takes a pointer, such as compiled code, makes it copy.
 """
 
@@ -7,17 +8,18 @@ import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import has_torch_function
 
 from .._base import graphs, memory, torch_private
-from .._base.errors import warn
 from .._base.memory import plain
 from .._tree import leaves
+from .intercept import Patch
 
 _IN_PLACE_OPERATORS = {"__setitem__"} | {
     f"__i{operator}__"
@@ -37,11 +39,12 @@ class Protected(Tensor):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return _traced(func, types, args, kwargs)
+        if _has_other_class(types):
+            return _give_way(func, args, kwargs)
         with torch_private.without_subclasses():
             if func in _PURE and "out" not in kwargs:
                 return func(*args, **kwargs)
-            for tensor in _protected(_written(func, args, kwargs)):
-                _move_off(tensor)
+            _move_written(func, args, kwargs)
             result = func(*args, **kwargs)
             if not (torch.compiler.is_compiling() or torch_private.is_in_checked_graph(func)):
                 _protect_views(result, (*args, *kwargs.values()))
@@ -77,7 +80,7 @@ leaves.PLAIN.add(Protected)
 class Protection:
     """Keeps one tensor's memory, `original`, from being written through that tensor or any view of it.
 
-    It changes the tensors' class in place, and `end` changes it back. Only raw pointers get past it.
+    It changes the tensors' class in place, and `end` changes it back. What bypasses `__torch_function__` gets past it.
     """
 
     def __init__(self, tensor: Tensor) -> None:
@@ -87,9 +90,9 @@ class Protection:
         self.add(tensor)
 
     def add(self, tensor: Tensor) -> None:
-        members, key = self._members, id(tensor)
+        key = id(tensor)
         forget = functools.partial(_forget, weakref.ref(self), key)
-        members[key] = weakref.ref(tensor, forget), type(tensor)
+        self._members[key] = weakref.ref(tensor, forget), type(tensor)
         vars(tensor)["_protection"] = self
         torch_private.mark_as_parameter(tensor, type(tensor) is nn.Parameter)
         tensor.__class__ = _protected_type(type(tensor))
@@ -108,7 +111,8 @@ class Protection:
 
     def move_back(self, tensor: Tensor) -> bool:
         """Undo the last `move_to_copy`, if this member is still on that copy. Its values are left behind."""
-        moved, self._copy = self._copy, None
+        moved = self._copy
+        self._copy = None
         if moved is None or not memory.same_storage(tensor, moved):
             return False
         self._move(moved, self.original)
@@ -146,6 +150,31 @@ def can_protect(tensor: Any) -> bool:
     )
 
 
+class _FastPath(Patch):
+    """Lifts the protection while torch's own encoder runs in eval mode, where it writes no weights.
+
+    With a subclass among its weights it would leave its fast path, which gives other values at padded positions.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        if torch.compiler.is_compiling() or module.training or has_torch_function((*args, *kwargs.values())):
+            return self.call_original(*args, **kwargs)
+        with torch_private.without_subclasses():
+            return self.call_original(*args, **kwargs)
+
+
+def keep_fast_paths(modules: Iterable[nn.Module]) -> list[Patch]:
+    """Patch the encoders among these modules that have protected weights."""
+    return [
+        _FastPath(module, "forward")
+        for module in modules
+        if type(module) is nn.TransformerEncoder
+        and all(type(layer) is nn.TransformerEncoderLayer for layer in module.layers)
+        and any(isinstance(parameter, Protected) for parameter in module.parameters())
+    ]
+
+
 def _forget(protection: Any, key: int, _: Any) -> None:
     if (alive := protection()) is not None:
         alive._members.pop(key, None)
@@ -163,6 +192,13 @@ def _name(func: Any) -> str:
     return str(getattr(func, "__name__", "")).partition(".")[0]
 
 
+@torch_private.called_while_tracing
+def _is_collective(func: Any) -> bool:
+    """A collective that only reads an argument counts too. The leaf then goes back unchanged, without a warning."""
+    module = getattr(func, "__module__", None) or ""
+    return module.startswith(("torch.distributed", "torch._ops.c10d"))
+
+
 def _written(func: Any, args: Any, kwargs: Any) -> Any:
     """The arguments that a call may write, by torch's conventions and the few exceptions to them."""
     name = _name(func)
@@ -175,7 +211,8 @@ def _written(func: Any, args: Any, kwargs: Any) -> Any:
             statistics = (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
             return statistics if kwargs.get("training") or kwargs.get("use_input_stats") else ()
         return args[3:5] if len(args) > 5 and args[5] is True else ()
-    if kwargs.get("max_norm") is not None or "moving_avg" in name or torch_private.declares_writes(func):
+    renormalizes = kwargs.get("max_norm") is not None or "moving_avg" in name
+    if renormalizes or _is_collective(func) or torch_private.declares_writes(func):
         return (*args, *kwargs.values())
     return (kwargs.get("out"),)
 
@@ -186,9 +223,36 @@ def _protected(values: Any) -> list[Protected]:
     return [value for value in flat if isinstance(value, Protected)]
 
 
-def _move_off(tensor: Protected) -> None:
-    if tensor._protection.covers(tensor):
-        tensor._protection.move_to_copy()
+def _move_written(func: Any, args: Any, kwargs: Any) -> None:
+    for tensor in _protected(_written(func, args, kwargs)):
+        if tensor._protection.covers(tensor):
+            tensor._protection.move_to_copy()
+
+
+def _has_other_class(types: Any) -> bool:
+    """Whether a call also has a tensor of some other class that wants to see it."""
+    return len(types) > 1 and any(kind is not Tensor and not issubclass(kind, Protected) for kind in types)
+
+
+def _give_way(func: Any, args: Any, kwargs: Any) -> Any:
+    """Make the call again with plain tensors in place of the protected ones, so that the other class decides."""
+    with torch_private.without_subclasses():
+        _move_written(func, args, kwargs)
+        protected = _protected((*args, *kwargs.values()))
+        plain_args, plain_kwargs = torch_private.map_instances(Protected, _as_plain, (args, kwargs))
+    result = func(*plain_args, **plain_kwargs)
+
+    def apart(output: Tensor) -> Tensor:
+        """A view of protected memory in the other class, as `weight.expand_as(x)` gives, could be written freely."""
+        with torch_private.without_subclasses():
+            is_exposed = any(tensor._protection.covers(output) for tensor in protected)
+        return output.clone() if is_exposed else output
+
+    return torch_private.map_instances(Tensor, apart, result)
+
+
+def _as_plain(tensor: Protected) -> Tensor:
+    return tensor.as_subclass(Tensor)  # Unlike `plain`, it stays in autograd's graph.
 
 
 def _protect_views(result: Any, arguments: Any) -> None:
@@ -205,6 +269,8 @@ def _traced(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     # torch's Python functions pass their options on by name, but a graph has them as the caller gave them.
     if _protected(_written(func, args, {**dict(zip(_parameter_names(func), args)), **kwargs})):
         reason = "The averaged model writes to a tensor that it shares with the live one. Use ema.export()."
+    elif _has_other_class(types):
+        reason = "A tensor of another class meets one that is shared with the live model. Compile ema.export()."
     elif not all(map(torch_private.is_parameter, _protected((*args, *kwargs.values())))):
         reason = "torch cannot compile a buffer that is shared with the live model. Call ema(x), which copies it."
     else:
@@ -225,22 +291,10 @@ def _parameter_names(func: Any) -> tuple[str, ...]:
 
 
 def _apart(value: Any) -> Any:
-    """The compiler drops the copy again unless it is written."""
+    """The compiler drops the copy again unless it is written. Such a write is lost, and spares the live tensor."""
     if isinstance(value, Tensor) and not isinstance(value, Protected):
-        value = value.clone()
-        torch_private.while_tracing()(_watch_copy)
+        return value.clone()
     return value
-
-
-def _watch_copy(context: Any) -> None:
-    torch_private.watch_clone(context, "value", _warn_of_dropped_write)
-
-
-def _warn_of_dropped_write() -> None:
-    warn(
-        "the compiled averaged model writes to a view of a frozen parameter, such as its .data. That write is dropped, "
-        "so the output may differ from an uncompiled call's. Call it outside torch.compile, or compile ema.export()."
-    )
 
 
 @torch_private.called_while_tracing

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from .._base import memory, torch_private
 from .._base.errors import names
 from .._base.memory import plain
-from .._tree import leaves, sharding
+from .._tree import leaves
 from .._tree.walk import Walk
 from . import modes
-from .link import unchanged_by_casts
-from .protection import Protected, Protection, can_protect
+from .casts import is_cast_of
+from .intercept import Patch
+from .protection import Protected, Protection, can_protect, keep_fast_paths
 from .targets import Targets
 
 # No supported way leads from a tensor to the swap that has written it. This list keeps every average, of whatever
@@ -30,30 +31,30 @@ class Swap:
     """
 
     def __init__(self, owner: object, targets: Targets, is_unchanged: Callable[[], bool]) -> None:
-        self.owner, self._targets, self._is_unchanged = owner, targets, is_unchanged
+        self.owner = owner
+        self._targets = targets
+        self._is_unchanged = is_unchanged
         targets.check_ties()
-        sharding.drop_gathered(targets.gathering)
+        targets.prepare_to_write()
         self._backup = targets.copy_values()
         self._modes = modes.Modes(targets.walk, targets.reacting)
         self._merged = [(layer, layer.merged) for layer, _ in targets.adapters]
-        self._flags: list[Any] = []
         self._protections: list[Protection] = []
+        self._patches: list[Patch] = []
         self._unmerged: dict[str, Tensor] = {}  # The training values that differ in training mode.
         self._modes_at_exit: modes.Modes | None = None
         self._values_are_back = False
 
     def enter(self) -> None:
         targets = self._targets
-        if targets.shared and targets.rescaling.is_on():
-            raise RuntimeError(
-                "The model has rescaled its weights for inference, the shared ones too, so the average does not fit "
-                "them. Enter swapped() before the model's own evaluation, or drop trainable_only."
-            )
+        if targets.shared:
+            self._modes.refuse_if_rewritten()
         OPEN.append(self)
-        self._flags = targets.rescaling.clear()
         for _, leaf, _ in targets.shared:
             if can_protect(leaf):
                 self._protections.append(Protection(leaf))
+        if self._protections:
+            self._patches = keep_fast_paths(module for _, module in targets.walk.modules)
         if self._modes.any_in_eval:
             self._modes.to_training()
             now = Walk(targets.walk.tree, targets.walk.iterators).leaves
@@ -86,7 +87,7 @@ class Swap:
 
     def _restore(self) -> list[str]:
         targets = self._targets
-        sharding.drop_gathered(targets.gathering)
+        targets.prepare_to_write()
         if self._modes_at_exit is None:
             self._modes_at_exit = modes.Modes(targets.walk, targets.reacting)
         lost: list[str] = []
@@ -99,7 +100,7 @@ class Swap:
                 self._write(self._unmerged)
                 self._modes.restore()
             lost = self._write({})
-            targets.rescaling.put_back(self._flags)
+            self._modes.note_weights_restored()
             lost += [prefix[:-1] for prefix in self._layers_that_changed_merging()]
             self._values_are_back = not lost
         self._end_protections()
@@ -145,6 +146,8 @@ class Swap:
     def _end_protections(self) -> None:
         for protection in self._protections:
             protection.end()
+        for patch in self._patches:
+            patch.remove()
 
     def _close(self) -> None:
         self._end_protections()
@@ -221,9 +224,7 @@ def _holds_exactly(dtype: torch.dtype, values: torch.dtype) -> bool:
 
 
 def _is_cast_of(found: Any, original: Tensor) -> bool:
-    if not leaves.is_inspectable(found) or found.is_meta or found.shape != original.shape:
-        return False
-    return not memory.same_storage(found, original) and bool(unchanged_by_casts(found, original.to(found.device)).all())
+    return leaves.is_inspectable(found) and not memory.same_storage(found, original) and is_cast_of(found, original)
 
 
 def refuse_inside(owner: object, action: str, walk: Walk | None = None) -> None:

@@ -49,8 +49,8 @@ class Targets:
         self.shared = [(path, walk.leaves[path], plain(walk.leaves[path])) for path, *_ in shared]
         self.non_persistent = [(p, b, plain(b)) for p, b in walk.non_persistent.items() if leaves.is_inspectable(b)]
         self.resizable = {path for (path, _, _), slot in zip(self.stored, self.slots) if slot.rule == "copy"}
-        self.reacting, self.adapters = modes.reacting(walk), modes.merged_flags(walk)
-        self.rescaling = modes.Rescaling(walk)
+        self.reacting = modes.reacting(walk)
+        self.adapters = modes.merged_flags(walk)
         walk.entries  # noqa: B018  Recorded now, so that a swap can put leaves back.
         self.gathering = walk.gathering()
         self._tensors = [tensor for _, _, tensor in self.stored]
@@ -69,6 +69,10 @@ class Targets:
                     f"{names(paths)} are one tied tensor, but their averages differ. Tie weights before building "
                     f"the EMAPytree, or call reset()."
                 )
+
+    def prepare_to_write(self) -> None:
+        """Make sure that nothing goes on using the values that the leaves have now."""
+        sharding.drop_gathered(self.gathering)
 
     @torch.inference_mode(False)
     def copy_values(self) -> list[Tensor]:
@@ -95,7 +99,7 @@ class Targets:
     def write_for_good(self, keep: float, shared: Mapping[str, Tensor]) -> None:
         """Write `keep * live + (1 - keep) * average`, and give shared leaves these values."""
         self.check_ties()
-        sharding.drop_gathered(self.gathering)
+        self.prepare_to_write()
         now = modes.Modes(self.walk, self.reacting)
         now.to_training()
         values = self._blended(keep)  # All are computed before any is written, since leaves may overlap.
@@ -109,7 +113,6 @@ class Targets:
             for path, value in shared.items():
                 if leaves.identity(self.walk.leaves[path]) != leaves.identity(value):
                     leaves.write(path, self.walk.leaves[path], value)
-            self.rescaling.clear()
             now.restore()
 
         despite_interrupts(write)

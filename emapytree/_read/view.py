@@ -2,48 +2,55 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from .._base import torch_private
 from .._base.errors import name, names, warn
 from .._guard.guard import Guard
 from .._store.store import Store
 from .._tree import leaves
 from .._tree.walk import Walk
-from . import modes
+from . import modes, quirks, snapshots
+from .buffers import Buffers
 from .clone import clone
 from .export import unmerged_values
-from .intercept import Intercept
-from .link import Link, unchanged_by_casts
+from .intercept import Intercept, Patch
 from .links import Links
-from .protection import Protection, can_protect
+from .protection import Protection, can_protect, keep_fast_paths
 from .view_base import NoView
 
 
 class View(NoView):
-    """A copy of the live tree's structure whose leaves are linked to the store, or snapshots of it if immutable.
+    """A copy of the live tree's structure, with three kinds of leaves: links, buffers and snapshots.
 
     It owns its containers, modules and cast copies. Nothing done to it reaches the live tree. A write to a stored
     leaf reaches the average, unless a layer made it on a change of mode, or it came with surgery.
     """
 
-    _intercepts: Sequence[Intercept] = ()
-
     def __init__(self, owner: Any, store: Store, walk: Walk) -> None:
         super().__init__()
-        self._owner, self._store, self._links = weakref.ref(owner), store, Links(store)
-        self._roots: dict[str, nn.Module] = {}
+        self._intercepts: list[Patch] = []
+        self._owner = weakref.ref(owner)
+        self._store = store
+        self._links = Links(store)
+        self._buffers = Buffers(store)
+        self._snapshots: dict[str, Any] = {}
+        self._snapshots_are_old = False
+        self._roots: dict[str, nn.Module] = {}  # The outermost modules, by prefix.
+        self._outline: Any = None  # The live modules and paths that those were copied from. None to copy again.
+        # The view as it was when last looked at.
         self._own = Walk(None)
-        self._outline: Any = None
+        self._guard: Guard | None = None
+        self._merged: list[tuple[Any, bool]] = []
+        # Layers that act when their mode changes.
         self._reacting: list[nn.Module] = []
+        self._live_reacting: list[nn.Module] = []
         self._switched_off: list[nn.Module] = []  # The live adapters that were off when they were copied.
-        self._rescaling = modes.Rescaling(self._own)
-        self._switching = self._snapshots_are_old = False
+        self._is_switching = False
         self._follow(walk)
 
     def _walk(self) -> Walk:
@@ -54,15 +61,24 @@ class View(NoView):
             self.copy_edits_to_store()
             self._outline = None
             self._follow(owner.plan.walk)
-        if self._snapshots and (self._snapshots_are_old or any(map(leaves.is_deleted, self._snapshots))):
+        if self._snapshots and (self._snapshots_are_old or any(map(leaves.is_deleted, self._snapshots.values()))):
             self._follow(owner.plan.walk)
-        if self._links.apart:
-            self._links.copy_apart()
+        self._links.refresh_compiled()
+        if self._buffers and not torch.compiler.is_compiling():  # torch.export would take the copying for the model's.
+            self._refresh_buffers()
         return self.tree
 
+    def _refresh_buffers(self) -> None:
+        if self._buffers.copy_changed() and self._reacting:
+            # The buffer may be a cache of the raw weights, which the view's layer must make again.
+            self.copy_edits_to_store()
+            self._switch_again()
+
     def prepare_for_graph(self) -> None:
-        if [link for link in self._links.by_path.values() if link.prepare_for_graph()]:
-            self._watch()
+        self._refresh_buffers()
+        for link in self._links.shared.values():
+            link.prepare_for_graph()
+        self._watch()
 
     # Following the live tree.
 
@@ -75,106 +91,112 @@ class View(NoView):
         return self
 
     def follows_unstored(self, unstored: Mapping[str, Any]) -> bool:
-        moved = None if self.reacts_to_mode and unstored else self._links.follow_unstored(unstored)
-        if moved and self._guard:
-            self._take_cache_lengths(moved)
+        links = self._links.rebound(unstored)
+        buffers = self._buffers.rebound(unstored)
+        if links is None or buffers is None or (self._reacting and (links or buffers)):
+            return False
+        for link, source in links:
+            link.show(source, link.base.dtype, link.base.device)
+        is_resized = self._buffers.rebind(buffers)
+        if self._guard and (links or is_resized):
             self._guard.record()
-        return moved is not None
+        return True
 
     @torch.inference_mode(False)
     def _follow(self, live: Walk, snapshots_too: bool = True) -> None:
         """Match a walk of the live tree. Leaves and root modules that were handed out are changed in place."""
-        slots, unstored = self._store.by_path, (live.leaves | live.non_persistent).keys() - self._store.by_path.keys()
-        outline = [(prefix, type(module)) for prefix, module in live.modules], unstored, set(slots)
-        self._live_modules, self._live_reacting = dict(live.modules), modes.reacting(live)
-        changed, rebound = self._links.follow(live, modes.Rescaling(live).paths(live, self._store.shared))
-        changed = changed or outline != self._outline or bool(rebound and self._reacting)
-        immutable = [path for path in slots if leaves.is_immutable(live.leaves[path])]
-        self._take_cache_lengths(rebound)
-        earlier = {prefix: module.training for prefix, module in self._own.modules}
-        if changed or (immutable and snapshots_too):
-            averages = (slots[path].tensors[0].to(slots[path].spec.dtype) for path in immutable)
-            self._snapshots = [leaves.like(live.leaves[path], average) for path, average in zip(immutable, averages)]
-            self.has_snapshots = bool(immutable)
-            given = self._links.leaves() | dict(zip(immutable, self._snapshots))
-
-            def module_for(prefix: str, module: nn.Module) -> nn.Module:
-                return self._adopt(prefix, clone(prefix, module, given, unstored)) if changed else self._roots[prefix]
-
-            tree = live.rebuild(given, module_for, modes.jax_modules_to_eval, self.tree)
-            # Keep the containers too, unless one of their leaves had to be replaced.
-            held = Walk(self.tree).leaves
-            if held.keys() != live.leaves.keys() or any(leaf is not given[path] for path, leaf in held.items()):
-                self.tree = tree
-            self._outline, self._snapshots_are_old = outline, False
+        modes.refuse_if_forward_writes(live, self._store.shared)
+        self._live_reacting = modes.reacting(live)
+        classes = [(prefix, type(module)) for prefix, module in live.modules]
+        outline = classes, set(live.leaves), set(live.non_persistent)
+        must_copy = self._follow_leaves(live) or outline != self._outline
+        earlier_modes = {prefix: module.training for prefix, module in self._own.modules}
+        if must_copy or (self._snapshots and snapshots_too):
+            self._rebuild(live, must_copy)
+            self._outline = outline
         self._watch()
-        if changed and live.modules:
-            self._set_up_modules(live, earlier)
+        if must_copy and live.modules:
+            self._set_up_modules(live, earlier_modes)
 
-    def _take_cache_lengths(self, rebound: list[Link]) -> None:
-        """A cache that a live module made anew comes with the numbers that describe it, such as its length."""
-        own = dict(self._own.modules) if rebound else {}
-        for link in rebound:
-            for path in link.paths if link.paths[0] not in self._own.leaves else ():
-                prefix, key = path[: path.rfind(".") + 1], path[path.rfind(".") + 1 :]
-                if prefix in own and prefix in self._live_modules:
-                    numbers = {k: v for k, v in vars(self._live_modules[prefix]).items() if _is_number(v)}
-                    vars(own[prefix]).update(numbers)
-                    torch_private.module_tables(own[prefix])[1][key] = link.leaf
-            link.taken_over = False
+    def _follow_leaves(self, live: Walk) -> bool:
+        """True if the modules must be copied again."""
+        everything = live.leaves | live.non_persistent
+        # What a live layer has rebound may be merged, or a cache of the raw weights.
+        is_suspect = bool(self._reacting) and not self._is_on(everything)
+        changed = self._links.follow_stored(live, modes.paths_that_layers_write(live))
+        changed |= self._buffers.follow(live)
+        followed = self._store.by_path.keys() | self._buffers.leaves().keys()
+        unstored = {path: leaf for path, leaf in everything.items() if path not in followed}
+        changed |= self._links.follow_unstored(unstored, saved=live.leaves)
+        return changed or is_suspect
+
+    def _is_on(self, everything: Mapping[str, Any]) -> bool:
+        """Whether the view still follows the very tensors that the live tree has where it stores nothing."""
+        return self._links.rebound(everything) == [] and self._buffers.rebound(everything) == []
+
+    def _rebuild(self, live: Walk, modules_too: bool) -> None:
+        self._snapshots = snapshots.take(self._store, live)
+        self._snapshots_are_old = False
+        self.has_snapshots = bool(self._snapshots)
+        given = self._links.leaves() | self._buffers.leaves() | self._snapshots
+        if modules_too:
+            self._buffers.copy_all()  # The modules' other attributes are about to be the live ones too.
+            self._roots = {prefix: self._adopt(prefix, new) for prefix, new in clone(live, given).items()}
+        tree = live.rebuild(given, lambda prefix, _: self._roots[prefix], quirks.jax_modules_to_eval, self.tree)
+        # Keep the containers too, unless one of their leaves had to be replaced.
+        held = Walk(self.tree).leaves
+        if held.keys() != live.leaves.keys() or any(leaf is not given[path] for path, leaf in held.items()):
+            self.tree = tree
 
     def _adopt(self, prefix: str, new: nn.Module) -> nn.Module:
+        """Move a new copy into the module that the user may hold."""
         old = self._roots.get(prefix)
-        if old is not None and type_before_parametrizations(old) is type_before_parametrizations(new):
-            old.__class__, old.__dict__, new = type(new), vars(new), old
-        self._roots[prefix] = new
-        return new
+        if old is None or type_before_parametrizations(old) is not type_before_parametrizations(new):
+            return new
+        old.__class__ = type(new)
+        old.__dict__ = vars(new)
+        return old
 
-    def _set_up_modules(self, live: Walk, earlier: dict[str, bool]) -> None:
+    def _set_up_modules(self, live: Walk, earlier_modes: dict[str, bool]) -> None:
         """New copies are in the live modules' mode. Give them the view's, on weights with nothing merged."""
         self._remove_intercepts()
         self._switched_off = [layer for layer, _ in modes.merged_flags(live) if modes.is_switched_off(layer)]
-        self._reacting, self._rescaling = modes.reacting(self._own), modes.Rescaling(self._own)
-        self.reacts_to_mode = bool(self._reacting or self._rescaling)
-        for link in self._links.by_path.values():
-            link.taken_over = False
+        self._reacting = modes.reacting(self._own)
+        self.reacts_to_mode = bool(self._reacting)
         for path, values in unmerged_values(live, self._store).items():
-            if path in self._links.by_path:
-                self._links.by_path[path].keep_apart(values)
+            if path in self._links.shared:
+                self._links.shared[path].show_unmerged(values)
         self._to_training_form(modes.Modes(self._own, self._reacting))
         with self._changing_mode():
             modes.set_to_eval(self._own)
             for prefix, module in self._own.modules:
-                if earlier.get(prefix, module.training) != module.training:
-                    module.train(earlier[prefix])
+                if earlier_modes.get(prefix, module.training) != module.training:
+                    module.train(earlier_modes[prefix])
         self._intercepts = [Intercept(module, "train", self._user_changes_mode) for module in self._reacting]
+        self._intercepts += keep_fast_paths(module for _, module in self._own.modules)
         if owner := self._owner():
             if not owner.clock.initted:
-                saving = (Intercept(root, "state_dict", self._user_saves) for root in self._own.roots)
-                self._intercepts = [*self._intercepts, *saving]
+                self._intercepts += [Intercept(root, "state_dict", self._user_saves) for root in self._own.roots]
             self.wait_for(owner.runner)
 
     # Following what its user does to it.
 
     def _watch(self) -> None:
         """Record the view as it is now, to be compared with later."""
-        self._own = own = Walk(self.tree)
-        self._merged = modes.merged_flags(own)
+        self._own = Walk(self.tree)
+        self._merged = modes.merged_flags(self._own)
+        self._buffers.own_modules = dict(self._own.modules)
         self._links.sort()
         self.mirrors = self._links.mirrors
-        self._guard = Guard([own], self.mirrors.values()) if own.watchable else None
+        self._guard = Guard([self._own], self.mirrors.values()) if self._own.watchable else None
 
     def checked(self, keep_edits: bool = True) -> NoView:
-        if (self._guard is not None and self._guard.is_valid()) or self._switching:
+        if (self._guard is not None and self._guard.is_valid()) or self._is_switching:
             return self
-        if self._rescaling.is_on():
+        if any(map(quirks.has_rewritten, self._reacting)):  # A forward has finished a change of mode.
             self._note_mode_change()
         now = Walk(self.tree)
-        found = now.leaves | now.non_persistent
-        cause = self._links.surgery(found, self._own.leaves) or self._put_leaves_back()
-        if not cause and any(layer.merged != was_merged for layer, was_merged in self._merged):
-            cause = "an adapter was merged or unmerged"
-        if cause:
+        if cause := self._surgery(now):
             warn(
                 f"{cause} in ema.ema_pytree, so that tree is no longer kept current. The average goes on, with "
                 f"whatever was written into it in place, and ema.ema_pytree gives a new view. To merge, strip or "
@@ -182,37 +204,41 @@ class View(NoView):
             )
             return self._abandon()
         owner = self._owner()
+        live = owner.walk_if_possible().leaves if owner else {}
         try:
-            if keep_edits:
-                self._take_replaced_snapshots(found)
-            self._links.take_rebound(found, self._own, owner.walk_if_possible().leaves if owner else {}, keep_edits)
+            if keep_edits and self._snapshots:
+                snapshots.copy_edits_to_store(self._store, self._own.leaves, now.leaves)
+            self._buffers.take_casts(now.non_persistent)
+            self._links.take_moved(now.leaves | now.non_persistent, self._own, live, keep_edits)
         finally:  # A warning may be raised as an error.
             self._watch()
         return self
 
-    def _take_replaced_snapshots(self, found: Mapping[str, Any]) -> None:
-        """An immutable leaf is written by putting another in its place, as a Flax module does."""
-        for path, slot in self._store.by_path.items() if self._snapshots else ():
-            old, new = self._own.leaves.get(path), found.get(path)
-            if new is not old and leaves.is_immutable(old) and leaves.is_array(new) and leaves.has_values(path, new):
-                average, values = slot.tensors[0], leaves.as_tensor(path, new)
-                shown = average.to(slot.spec.dtype) if leaves.is_deleted(old) else leaves.as_tensor(path, old)
-                if values.shape == average.shape:
-                    same = unchanged_by_casts(values, shown.to(values.device)).to(average.device)
-                    leaves.write(path, average, torch.where(same, average, values.to(average)))
-
-    def _put_leaves_back(self) -> str:
-        """Return the view's own leaves to its own containers. What is still foreign then is not its to change."""
-        saved = [link for path, link in self._links.by_path.items() if path in self._own.leaves]
-        self._own.put_back({id(link.leaf) for link in saved})
-        now = Walk(self.tree).leaves
-        foreign = [path for link in saved for path in link.paths if now.get(path, link.leaf) is not link.leaf]
-        return f"{names(foreign)} came to belong to another layer or container" if foreign else ""
+    def _surgery(self, now: Walk) -> str:
+        """What has been done to the view that no average can follow. Empty if nothing has."""
+        if cause := self._links.surgery(now.leaves | now.non_persistent):
+            return cause
+        # Once the view's own containers have their leaves back, any that is still foreign is not its to change.
+        links = self._links.all()
+        self._own.put_back({id(link.leaf) for link in links})
+        held = Walk(self.tree).leaves
+        if foreign := [path for link in links for path in link.paths if held.get(path, link.leaf) is not link.leaf]:
+            return f"{names(foreign)} came to belong to another layer or container"
+        if any(layer.merged != was_merged for layer, was_merged in self._merged):
+            return "an adapter was merged or unmerged"
+        return ""
 
     def _abandon(self) -> NoView:
         self._remove_intercepts()
-        links = list(self._links.by_path.values())
-        vars(self).clear()  # So that a leaf lives on only if the user holds it.
+        links = list(self._links.stored.values())
+        # Let go of the tree first, so that a leaf is copied only if the user holds it.
+        self.tree = self._guard = None
+        self._own = Walk(None)
+        self._links = Links(self._store)
+        self._buffers = Buffers(self._store)
+        self._roots = {}
+        self._merged = []
+        self._reacting = []
         for link in links:
             link.leave()
         return NoView()
@@ -225,48 +251,45 @@ class View(NoView):
     def before_update(self, initted: int) -> None:
         if not initted:
             self._warn_if_first_update_overwrites()
-        if self._links.copies or self._links.moved_off:
-            self._links.copy_edits_to_store(mirrors_too=False)
+        self._links.copy_edits_to_store(mirrors_too=False)
+        if self._buffers:
+            self._buffers.copy_all()  # Not afterwards: an overlapped update ends while training writes the live ones.
 
     def after_update(self) -> None:
-        self._snapshots_are_old, links = True, self._links
-        if links.outside_pass or links.moved_off or self.reacts_to_mode:
-            self._refresh(links.outside_pass)
-        if links.apart:
-            links.copy_apart()
-        links.note_update()
+        self._snapshots_are_old = True
+        if self._links.needs_refresh or self._reacting:
+            self._links.copy_from_sources(mirrors_too=False, live_is_merged=modes.any_in_eval(self._live_reacting))
+            self._switch_again()
+        self._links.note_update()
 
     def copy_from_store(self) -> None:
         if self._links.follow_store():
             self._outline = None  # So that the modules' other tensors follow when the live tree is next walked.
             self._watch()
         self._snapshots_are_old = True
-        self._refresh(self._links.copies)
+        self._links.copy_from_sources(mirrors_too=True, live_is_merged=modes.any_in_eval(self._live_reacting))
+        self._switch_again()
         self._links.note_update()
 
-    def _refresh(self, copies: list[Link]) -> None:
-        live_is_merged = not all(module.training for module in self._live_reacting)
-        for link in copies:
-            if link.slot or not (link.follows_mode and live_is_merged):
-                link.copy_from_source()
+    # Layers that act when their mode changes.
+
+    def _switch_again(self) -> None:
+        """Have the layers merge and cache anew, from what the bases hold now."""
         now = modes.Modes(self._own, self._reacting)
         self._to_training_form(now)
         if now.any_in_eval:
             with self._changing_mode():
                 now.restore()
 
-    # Layers that act when their mode changes.
-
     def _to_training_form(self, now: modes.Modes) -> None:
         """Leave no layer with anything merged or cached, and every leaf on its base."""
         if now.any_in_eval:
             with self._changing_mode():
                 now.to_training()
-        self._rescaling.clear()
-        moved_off = self._links.moved_off
-        for link in moved_off:
+        off_base = self._links.off_base
+        for link in off_base:
             link.return_to_base()
-        if any(leaves.is_viewable(link.leaf) for link in moved_off):
+        if any(leaves.is_viewable(link.leaf) for link in off_base):
             self._watch()
 
     @contextlib.contextmanager
@@ -275,32 +298,32 @@ class View(NoView):
         if not self._reacting:
             yield
             return
-        self._switching = True
-        protections = [Protection(link.leaf) for link in self._links.by_path.values() if can_protect(link.leaf)]
+        self._is_switching = True
+        protections = [Protection(link.leaf) for link in self._links.all() if can_protect(link.leaf)]
         try:
             yield
         finally:
-            self._switching = False
+            self._is_switching = False
             for protection in protections:
                 protection.end()
-            if self._guard is None or not self._guard.is_valid() or self._links.moved_off:
+            if self._guard is None or not self._guard.is_valid() or self._links.off_base:
                 self._note_mode_change()
             self._merged = [(layer, layer.merged) for layer, _ in self._merged]
 
     def _note_mode_change(self) -> None:
-        now = Walk(self.tree)
-        for path, link in self._links.by_path.items():
-            if path in now.non_persistent or path not in self._own.leaves:
-                link.taken_over |= now.non_persistent.get(path) is not link.leaf
-            elif path in now.leaves:
-                link.note_mode_change(now.leaves[path])
-            else:
+        now = Walk(self.tree).leaves
+        for link in self._links.all():
+            path = link.paths[0]
+            if path not in now:
                 raise RuntimeError(f"eval() removes {name(path)}, so the model has no view. Use ema.export().")
+            link.note_mode_change(now[path])
         self._watch()
+
+    # What the intercepts run around the user's calls.
 
     @contextlib.contextmanager
     def _user_changes_mode(self) -> Iterator[None]:
-        owner = None if self._switching else self._owner()
+        owner = None if self._is_switching else self._owner()
         with contextlib.ExitStack() as stack:
             if owner:
                 stack.enter_context(owner.reading())
@@ -317,10 +340,6 @@ class View(NoView):
     def _remove_intercepts(self) -> None:
         for intercept in self._intercepts:
             intercept.remove()
-        self._intercepts = ()
+        self._intercepts = []
 
     __del__ = _remove_intercepts
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) or (type(value) is torch.Tensor and not value.dim() and not value.requires_grad)

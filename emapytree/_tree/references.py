@@ -1,43 +1,36 @@
 """A search of what an arbitrary object refers to, for tensors that a tree walk would miss."""
 
 import gc
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-_DEAD_ENDS = (type, ModuleType, FrameType, Tensor, str, int, float)
-
-
-def find(root: Any, wanted: Callable[[Any], bool], *, through_functions: bool, stop_at: Any = ()) -> Any:
-    """The first object reachable from `root` that is `wanted`, or None. Objects of type `stop_at` are not opened."""
-    return next(filter(wanted, _reachable(root, through_functions, (_DEAD_ENDS, stop_at))), None)
+# What these refer to is no part of any model, and would lead a search through the whole program.
+DEAD_ENDS = (type, ModuleType, FrameType, Tensor, str, int, float)
 
 
-def functions(root: Any) -> list[FunctionType]:
-    """The functions that `root` holds, without those that only they hold."""
-    return [value for value in _reachable(root, True, (_DEAD_ENDS, FunctionType)) if type(value) is FunctionType]
-
-
-def _reachable(root: Any, through_functions: bool, dead_ends: Any) -> Iterator[Any]:
-    seen: dict[int, Any] = {}
-    pending = [root]
+def reachable(roots: Iterable[Any], parts: Callable[[Any], list[Any]]) -> Iterator[tuple[Any, list[Any]]]:
+    """Each object that `parts` leads to from the roots, once, together with its own parts."""
+    seen: dict[int, Any] = {}  # It holds the objects too, so that no id is used twice.
+    pending = list(roots)
     while pending:
         value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen[id(value)] = value
-        yield value
-        if issubclass(type(value), dead_ends):
-            continue
-        if type(value) is FunctionType:
-            if through_functions:
-                named = map(value.__globals__.get, value.__code__.co_names)
-                pending += [item for item in named if isinstance(item, nn.Module | Tensor)]
-                pending += [value.__closure__, value.__defaults__, value.__kwdefaults__]
-        elif type(value) is weakref.ref:
-            pending += [value()] if through_functions else []
-        elif through_functions or not (callable(value) and hasattr(value, "__wrapped__")):
-            pending += gc.get_referents(value)
+        if id(value) not in seen:
+            seen[id(value)] = value
+            found = parts(value)
+            yield value, found
+            pending += found
+
+
+def find(root: Any, wanted: Callable[[Any], bool]) -> Any:
+    """The first object in `root`'s data that is `wanted`, or None. What a function closes over is not data."""
+    return next((value for value, _ in reachable([root], _data_in) if wanted(value)), None)
+
+
+def _data_in(value: Any) -> list[Any]:
+    if issubclass(type(value), (*DEAD_ENDS, FunctionType)):
+        return []
+    is_decorated_function = callable(value) and hasattr(value, "__wrapped__")
+    return [] if is_decorated_function else gc.get_referents(value)

@@ -99,7 +99,7 @@ class Walk:
             raise ValueError(f"{name(prefix[:-1])} contains itself. Break the cycle: a tree cannot have one.")
         children = self._children(value, prefix)
         if children is None:
-            if references.find(value, _is_weight, through_functions=False) is not None:
+            if references.find(value, _is_weight) is not None:
                 self._add(prefix[:-1], value)
             return None
         if len(ancestors) == MAX_DEPTH:

@@ -1,57 +1,49 @@
-"""Finds the functions through which a copy of a model still reaches the original. `deepcopy` shares functions."""
+"""A warning for a teacher, made by the caller, whose functions still reach the live model."""
 
 import functools
-import gc
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from ..integration import warn
+from .._base.errors import warn
+from .._read import closures
+from .._tree import references
 
-_CONTAINERS = (dict, list, tuple, CellType, MethodType, functools.partial)
+# Other objects, such as a trainer, lead everywhere, and would raise false alarms.
+_OPENED = (dict, list, tuple, CellType, FunctionType, MethodType, functools.partial, weakref.ref)
 
 
-def warn_of_live_closures(copied: nn.Module, live: nn.Module) -> None:
-    own = {id(part) for _, part in _parts(copied)}
-    names = {id(part): name for name, part in _parts(live) if id(part) not in own}
-    seen: dict[int, Any] = {}
-    for prefix, module in copied.named_modules():
+def warn_of_live_closures(teacher: nn.Module, live: nn.Module) -> None:
+    own = {id(part) for _, part in _with_weights(teacher)}
+    names = {id(part): name for name, part in _with_weights(live) if id(part) not in own}
+    opened: dict[int, Any] = {}
+
+    def parts(value: Any) -> list[Any]:
+        if id(value) in opened or not issubclass(type(value), _OPENED):
+            return []
+        opened[id(value)] = value
+        return closures.parts(value)
+
+    for prefix, module in teacher.named_modules():
         for key, value in vars(module).items():
-            found = next((names[id(item)] for item in _reached(value, own, seen) if id(item) in names), None)
-            if found is not None:
-                where = ".".join(filter(None, ["ema_model", prefix, key]))
-                warn(
-                    f"{where} has a hook or closure that holds the live {repr(found) if found else 'model'}. If it "
-                    f"computes with that, ema_model runs raw weights. Make it a method or a module, or pass a "
-                    f"second model, built anew, as ema_model."
-                )
-                return
+            for item, _ in references.reachable([value], parts):
+                if id(item) in names:
+                    where = ".".join(filter(None, ["ema_model", prefix, key]))
+                    held = repr(names[id(item)]) if names[id(item)] else "model"
+                    warn(
+                        f"{where} has a hook or closure that holds the live {held}. If it computes with that, "
+                        f"ema_model runs raw weights. Leave ema_model out, or pass a second model, built anew."
+                    )
+                    return
 
 
-def _parts(root: nn.Module) -> Iterator[tuple[str, Any]]:
+def _with_weights(root: nn.Module) -> Iterator[tuple[str, Any]]:
     """The tensors, and the modules that have any."""
     yield from root.named_parameters()
     yield from root.named_buffers()
-    yield from ((name, m) for name, m in root.named_modules() if any(True for _ in (*m.parameters(), *m.buffers())))
-
-
-def _reached(root: Any, own: Collection[int], seen: dict[int, Any]) -> Iterator[Any]:
-    """What functions and plain containers hold. Other objects, such as a trainer, lead everywhere and stay shut."""
-    pending = [root]
-    while pending:
-        value = pending.pop()
-        if id(value) in seen or id(value) in own:
-            continue
-        seen[id(value)] = value
-        yield value
-        if type(value) is FunctionType:
-            named = map(value.__globals__.get, value.__code__.co_names)
-            pending += [item for item in named if issubclass(type(item), nn.Module | Tensor)]
-            pending += [value.__closure__, value.__defaults__, value.__kwdefaults__]
-        elif type(value) is weakref.ref:
-            pending.append(value())
-        elif issubclass(type(value), _CONTAINERS):
-            pending += gc.get_referents(value)
+    for name, module in root.named_modules():
+        if [*module.parameters(), *module.buffers()]:
+            yield name, module

@@ -32,7 +32,7 @@ LAYERS = [
     ["__main__"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-ON_THE_PUBLIC_API = ["_optim", "compat", "huggingface", "lightning", "migrate"]
+ON_THE_PUBLIC_API = ["_optim", "huggingface", "lightning", "migrate"]
 ON_FILES_TOO = ["checkpoints", "__main__"]  # These also use `_base`, which reads files and knows nothing of an average.
 
 

@@ -1,0 +1,35 @@
+"""Telling a cast from an edit. A cast there and back, like `half().float()`, cannot be seen as it happens."""
+
+import torch
+from torch import Tensor
+
+_HALVES = (torch.bfloat16, torch.float16)
+# Each is the dtypes that some values may have passed through.
+_CHAINS = [(torch.bfloat16,), (torch.float16,), (torch.float32,), _HALVES, _HALVES[::-1]]
+_FLOAT8_CHAINS = [(torch.float8_e4m3fn,), (torch.float8_e5m2,)]
+
+
+def unchanged_by_casts(values: Tensor, before: Tensor) -> Tensor:
+    """A mask of the elements that casts alone explain, by the one chain of casts that explains most of them."""
+    best = values == before.to(values.dtype)
+    if not values.is_floating_point():
+        return best
+    has_float8 = values.is_cpu or values.is_cuda
+    for chain in _CHAINS + _FLOAT8_CHAINS if has_float8 else _CHAINS:
+        if best.all():
+            break
+        cast = before
+        for dtype in chain:
+            cast = cast.to(dtype)
+        same = values == cast.to(values.dtype)
+        # A chain that explains only a minority has matched them by chance.
+        if same.sum() > max(int(best.sum()), values.numel() // 2):
+            best = same
+    return best
+
+
+def is_cast_of(values: Tensor, before: Tensor) -> bool:
+    """Whether casts and a move explain all of `values`."""
+    if values.is_meta or values.shape != before.shape:
+        return False
+    return bool(unchanged_by_casts(values, before.to(values.device)).all())

@@ -1,0 +1,100 @@
+"""What particular libraries' layers do, and the names by which to tell. No other file of this folder knows them."""
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._tree.walk import Walk
+
+# Their `train` leaves weights alone, and switching every transformer twice at each update would take milliseconds.
+PASSIVE_MODULES = ("torch.nn.modules.module", "torch.nn.parallel.distributed", "transformers.modeling_utils")
+
+
+# Adapters: PEFT's, loralib's and their many copies.
+
+
+def can_merge(module: nn.Module) -> bool:
+    """Whether this layer can add an adapter to its weight. It then says in `merged` whether it has."""
+    has_flag = "merged" in vars(module) or hasattr(type(module), "merged")
+    return has_flag and isinstance(module.merged, bool)
+
+
+def is_disabled(layer: nn.Module) -> bool:
+    """Whether an adapter is passed over for now, as inside PEFT's `disable_adapter()`."""
+    return getattr(layer, "disable_adapters", None) is True
+
+
+# RWKV divides its deeper layers' weights for inference. It puts that off until the first forward in the new mode.
+
+
+def rewrites_in_forward(module: nn.Module) -> bool:
+    return "layers_are_rescaled" in vars(module)
+
+
+def has_rewritten(module: nn.Module) -> bool:
+    return bool(vars(module).get("layers_are_rescaled"))
+
+
+def mark_as_rewritten(module: nn.Module) -> None:
+    vars(module)["layers_are_rescaled"] = True
+
+
+def undo_rewrite(module: Any) -> None:
+    """Do now what the next forward of this module, which is in training mode, would do."""
+    if hasattr(module, "_rescale_layers"):
+        module._rescale_layers()
+    module.layers_are_rescaled = False
+
+
+# transformers and Accelerate.
+
+
+def float32_buffers(walk: Walk) -> set[str]:
+    """transformers builds rotary frequencies in float32 for a model of any dtype. Rounded, they shift far positions."""
+    owners = {prefix for prefix, module in walk.modules if type(module).__module__.startswith("transformers")}
+    frequencies = (path for path in walk.non_persistent if path.endswith("inv_freq"))
+    return {path for path in frequencies if path[: path.rfind(".") + 1] in owners}
+
+
+def offloaded_values(walk: Walk) -> dict[str, Tensor]:
+    """By path, the values that Accelerate keeps for the leaves which it has left on the meta device."""
+    empty = [path for path, leaf in walk.leaves.items() if isinstance(leaf, Tensor) and leaf.is_meta]
+    if not empty:
+        return {}
+    found = {}
+    for prefix, module in walk.modules:
+        hook = vars(module).get("_hf_hook")
+        for each in getattr(hook, "hooks", [hook]):
+            offloaded = getattr(each, "weights_map", None)
+            if offloaded is None:
+                continue
+            recurse = getattr(each, "place_submodules", False)
+            for key, leaf in [*module.named_parameters(recurse=recurse), *module.named_buffers(recurse=recurse)]:
+                if leaf.is_meta:
+                    found[prefix + key] = offloaded[key].to(leaf.dtype)
+    return found
+
+
+# Flax and Equinox.
+
+
+def jax_modules_to_eval(value: Any, earlier: Any) -> Any:
+    """A Flax or Equinox module for inference. A Flax one takes the modes that its user gave its predecessor."""
+    equinox = sys.modules.get("equinox")
+    if equinox and isinstance(value, equinox.Module):
+        return equinox.nn.inference_mode(value)
+    nnx = sys.modules.get("flax.nnx")
+    if nnx and isinstance(value, nnx.Module):
+        value.eval()
+        if isinstance(earlier, nnx.Module):
+            _copy_flax_modes(nnx, earlier, value)
+    return value
+
+
+def _copy_flax_modes(nnx: Any, source: Any, target: Any) -> None:
+    before = dict(nnx.iter_graph(source))
+    for path, module in nnx.iter_graph(target):
+        for flag in ("deterministic", "use_running_average", "decode"):
+            if isinstance(module, nnx.Module) and hasattr(module, flag) and hasattr(before.get(path), flag):
+                setattr(module, flag, getattr(before[path], flag))
