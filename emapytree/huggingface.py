@@ -21,7 +21,9 @@ __all__ = ["EMACallback"]
 
 FILE = "ema.safetensors"
 _AVERAGED = "model_is_averaged"  # An empty file, in a checkpoint whose model is the average.
-_TIMINGS = ("_runtime", "_per_second", "_preparation_time")  # The endings of metrics that say nothing of the weights.
+# The metrics that say nothing of the weights: by their names, and by their endings.
+_COUNTERS = ("epoch", "step", "num_input_tokens_seen", "total_flos")
+_TIMINGS = ("_runtime", "_per_second", "_preparation_time")
 
 
 class EMACallback(integration.Callback, TrainerCallback):
@@ -64,7 +66,11 @@ class EMACallback(integration.Callback, TrainerCallback):
         self._first_steps = state.global_step, int(ema.step)
         self.forget_steps()
         self.watch([kwargs["optimizer"]])
-        self.begin_run(state.max_steps, state.global_step, _steps_per_epoch(args, kwargs["train_dataloader"]))
+        steps_per_epoch = _steps_per_epoch(args, kwargs["train_dataloader"])
+        self.begin_run(state.max_steps, state.global_step, steps_per_epoch)
+        if resumed and steps_per_epoch is None and self.options.get("update_every") == "epoch":
+            # A checkpoint of an epoch's last step was written before the data ran out, so its update is still due.
+            self._stepped = args.save_strategy == "steps"
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Not in on_epoch_end, which comes after this step's evaluation and checkpoint.
@@ -200,8 +206,9 @@ def _evaluate(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs:
     if not is_wanted or any(callback._has_other_model(trainer, "evaluated") for callback in asking):
         return _predict(trainer, method, *args, **kwargs)
 
-    given = {**inspect.signature(method).bind(*args, **kwargs).arguments, **kwargs}
-    prefix = given.get("metric_key_prefix", "eval")
+    given = inspect.signature(method).bind(*args, **kwargs)
+    given.apply_defaults()
+    prefix = {**given.arguments, **kwargs}.get("metric_key_prefix", "eval")
     evaluated = [callback for callback in callbacks if callback._is_evaluated(trainer)]
     further: dict[str, Any] = {}
     for name, weights in integration.comparisons(callbacks, evaluated).items():
@@ -229,8 +236,13 @@ def _evaluate(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs:
 
 def _renamed(metrics: dict[str, Any], prefix: str, name: str) -> dict[str, Any]:
     """An evaluation's scores with `name` after their prefix, as in `eval_raw_loss`."""
-    scores = {key: value for key, value in metrics.items() if not key.endswith(_TIMINGS)}
-    return {f"{prefix}_{name}{key.removeprefix(prefix)}": scores[key] for key in scores if key.startswith(f"{prefix}_")}
+    renamed = {}
+    for key, value in metrics.items():
+        if key.startswith(f"{prefix}_"):
+            renamed[f"{prefix}_{name}{key.removeprefix(prefix)}"] = value
+        elif key not in _COUNTERS:
+            renamed[f"{name}_{key}"] = value
+    return {key: value for key, value in renamed.items() if not key.endswith(_TIMINGS)}
 
 
 def _save_checkpoint(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -276,10 +276,11 @@ class Callback:
         return self.ema is not None and is_swapped(self.ema, by_any=True) and not is_swapped(self.ema)
 
     @contextlib.contextmanager
-    def evaluating(self, saved_raw: nn.Module | None = None) -> Iterator[None]:
+    def evaluating(self, saved_raw: nn.Module | None = None, *, is_trial: bool = False) -> Iterator[None]:
         """Inside, the model holds the average. Until the warm-up has ended, the live weights stand for it.
 
         The `state_dict()` of the module `saved_raw` goes on giving the training weights meanwhile. Calls may nest.
+        A trial, such as a check of the code before training, draws no warning of lag.
         """
         if self.ema is None:
             warn("there is no average yet, from training or from a checkpoint, so the raw weights are evaluated.")
@@ -287,7 +288,8 @@ class Callback:
             yield
             return
         self._warn_if_replaced(self.ema)
-        with self._holding(saved_raw, write_average=True):
+        quiet = replaced(self.ema._engine.notices, lag_will_pass=True) if is_trial else contextlib.nullcontext()
+        with quiet, self._holding(saved_raw, write_average=True):
             self._was_evaluated = True
             yield
 

@@ -3,8 +3,10 @@
 Each test runs in both trainers, through one small interface.
 """
 
+import csv
 import random
 import warnings
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -291,18 +293,75 @@ def test_a_lightning_checkpoint_of_a_chosen_average_resumes_and_exports(tmp_path
     same(resumed.model, LightningRun(tmp_path / "bare").fit().model)
 
 
-def test_lightning_logs_and_prints_the_further_metrics_and_spares_a_metrics_state(tmp_path, capsys):
-    class Module(LightningRun.Module):
-        def on_validation_epoch_end(self):
-            self.lowest.update(self.trainer.callback_metrics["loss"])
-            self.log("lowest", self.lowest.compute())
+class Remembering(LightningRun.Module):
+    """Its hook does what real ones do: it keeps scores, steps a scheduler, draws samples and saves the best."""
 
+    def __init__(self, folder):
+        super().__init__(0.0)
+        self.automatic_optimization, self.folder = False, folder
+        self.errors = torchmetrics.MetricCollection([torchmetrics.MeanSquaredError(), torchmetrics.MeanAbsoluteError()])
+        self.outputs, self.best, self.total = [], torch.inf, torch.zeros(())
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+    def training_step(self, batch, index):
+        self.optimizers().zero_grad()
+        self.manual_backward(value := super().training_step(batch, index))
+        self.optimizers().step()
+        self.log("trained", value)
+
+    def validation_step(self, batch, index):
+        self.outputs.append(loss(self.net, batch, 0))
+        self.errors.update(self.net(batch), torch.ones(len(batch), 1))
+        self.log_dict(self.errors)
+
+    def on_validation_epoch_end(self):
+        value = torch.stack(self.outputs).mean()
+        self.lowest.update(value)
+        self.total += value
+        self.log_dict({"loss": value, "lowest": self.lowest.compute(), "total": self.total})
+        self.logger.experiment.log_metrics({"samples": 1})
+        assert self.trainer.checkpoint_callback.dirpath and self.logger.log_dir
+        assert "trained" in self.trainer.callback_metrics
+        self.lr_schedulers().step()
+        if value < self.best:
+            self.best = value.item()
+            self.trainer.save_checkpoint(self.folder / "own.ckpt")
+        self.log("best", self.best)
+
+
+def test_what_a_lightning_modules_hooks_remember_and_do_stays_within_their_pass(tmp_path):
+    class Clearing(pl.Callback):
+        def on_validation_end(self, trainer, module):
+            module.outputs.clear()
+
+    def fit(name, *callbacks):
+        logger = pl.loggers.CSVLogger(tmp_path / name)
+        run = LightningRun(tmp_path / name, *callbacks, Clearing(), logger=logger, num_sanity_val_steps=0, epochs=6)
+        run.module = Remembering(tmp_path / name)
+        run.model = run.module.net
+        return run.fit()
+
+    compared, plain = (fit(str(c), lightning.EMACallback(schedule=0.8, save_average=True, compare=c)) for c in (1, 0))
+    bare = fit("bare")
+    same(compared.model, bare.model)
+    assert merged(compared) == merged(plain)
+    assert merged(compared, "raw") == {key: values for key, values in merged(bare).items() if key != "trained"}
+    same(*(torch.load(run.folder / "own.ckpt")["state_dict"] for run in (compared, plain)))
+    logs = [times_logged(run, "samples") for run in (compared, plain)]
+    assert logs[0] == logs[1] == 6
+
+
+def times_logged(run, name):
+    with open(Path(run.trainer.log_dir) / "metrics.csv") as file:
+        return sum(bool(row[name]) for row in csv.DictReader(file))
+
+
+def test_lightning_logs_and_prints_the_further_metrics(tmp_path, capsys):
     callback = lightning.EMACallback(schedule=0.8, save_average=True, compare=True)
-    logger = pl.loggers.CSVLogger(tmp_path)
-    run = LightningRun(tmp_path, callback, epochs=3, logger=logger, num_sanity_val_steps=0)
-    run.module = Module(0.0)
-    run.fit()
-    assert run.history[-1]["lowest"] == min(merged(run)["loss"]) > min(merged(run, "raw")["loss"])
+    run = LightningRun(tmp_path, callback, epochs=3, logger=pl.loggers.CSVLogger(tmp_path)).fit()
     (result,) = run.trainer.test(run.module, run.sets, ckpt_path=run.checkpoint(10))
     assert result == pytest.approx({key: run.history[1][key] for key in ("loss", "raw/loss")})
     assert "raw/loss" in capsys.readouterr().out
@@ -315,6 +374,20 @@ def test_the_trainer_logs_all_metrics_of_an_evaluation_together(tmp_path):
     assert [entry["eval_raw_loss"] for entry in entries] == merged(run, "raw")["eval_loss"] and len(entries) == 4
     assert "final_raw_loss" in run.trainer.evaluate(metric_key_prefix="final")
     assert "log" not in vars(run.trainer)
+
+
+def test_a_trainer_subclass_has_its_own_prefix_and_metrics_compared(tmp_path):
+    class Own(transformers.Trainer):
+        def evaluate(self, eval_dataset=None, ignore_keys=None, metric_key_prefix="val"):
+            metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+            return {**metrics, "double": 2 * metrics["val_loss"]}
+
+    given = TrainerRun(tmp_path, eval_strategy="no").trainer
+    callbacks = [huggingface.EMACallback(schedule=0.8, compare=True)]
+    own = Own(given.model, given.args, None, given.train_dataset, given.eval_dataset, callbacks=callbacks)
+    own.train()
+    metrics = own.evaluate()
+    assert metrics["raw_double"] == 2 * metrics["val_raw_loss"] != metrics["double"]
 
 
 def test_a_callback_says_what_to_write_for_decay_and_refuses_the_name_raw(kind):
@@ -356,6 +429,35 @@ def test_a_run_that_stops_early_with_a_lag_is_told_at_its_end(kind, tmp_path):
     run = kind(tmp_path, kind.Callback(schedule=0.95, save_average=False), epochs=14, stop=30)
     ((steps, message),) = lag_warnings(run)
     assert steps == 30 and "the average lags: after 30 steps" in message
+
+
+def test_a_resume_says_nothing_of_a_lag_that_will_pass(kind, tmp_path):
+    def run(name):
+        return kind(tmp_path / name, kind.Callback(schedule=0.95, save_average=True), epochs=14)
+
+    run("resumed").fit(run("whole").fit().checkpoint(30))
+
+
+def test_a_run_with_two_optimizers_is_forecast_by_its_batches(tmp_path):
+    class Adversarial(LightningRun.Module):
+        automatic_optimization = False
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters()) for part in (self.net[0], self.net[3])]
+
+        def training_step(self, batch, index):
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+    def run(**options):
+        run = LightningRun(tmp_path, lightning.EMACallback(save_average=True, **options), epochs=-1, max_steps=60)
+        run.module = Adversarial(0.0)
+        return run
+
+    ((steps, message),) = lag_warnings(run(schedule=0.999))
+    assert steps == 0 and "these 30 steps" in message
+    with pytest.raises(ValueError, match="max_steps counts the steps of each of the 2 optimizers"):
+        run(schedule="auto", update_after_step=0.5).fit()
 
 
 def test_a_run_of_unknown_length_is_told_at_an_evaluation(tmp_path):
@@ -430,12 +532,13 @@ def test_epochs_agree_with_lightnings_own_averaging(tmp_path):
 
 
 def test_data_without_a_length_has_epochs_but_no_share_of_them(kind, tmp_path):
-    def run(name, **options):
+    def run(name, resume=None, **options):
         callback = kind.Callback(schedule=schedules.Uniform(), update_every="epoch", save_average=True, **options)
-        return kind(tmp_path / name, callback, data=Stream(X), max_steps=17).fit(), callback
+        return kind(tmp_path / name, callback, data=Stream(X), max_steps=17).fit(resume), callback
 
     whole, callback = run("whole")
     close(callback.ema.weights(), mean_of(whole, [5, 10, 15]))
+    same(run("resumed", whole.checkpoint(5))[1].ema, callback.ema)
     with pytest.raises(ValueError, match="does not know how many steps an epoch has"):
         run("refused", update_after_step=0.5)
 

@@ -265,8 +265,8 @@ def test_a_sweep_takes_schedules_beside_widths(walks):
         return (found["w"] - target).norm()
 
     result = posthoc.sweep(walks[1], distance, [0.075, Constant(0.99)], schedules=[0.995, "auto"], progress=False)
-    assert list(result.scores) == [0.075, Constant(0.99), Constant(0.995), "auto"]
-    assert result.scores["auto"] == result.scores[0.075] == 0
+    assert list(result.scores) == [PowerFunction(0.075), Constant(0.99), Constant(0.995), "auto"]
+    assert result.scores["auto"] == result.scores[PowerFunction(0.075)] == 0
     assert result.scores[Constant(0.995)] == distance(posthoc.synthesize(walks[1], schedule=0.995)) > 0
     assert list(result.plot().lines[0].get_xdata()) == list(result.scores.values())
 

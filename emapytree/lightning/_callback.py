@@ -202,10 +202,16 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, module: nn.Module) -> None:
         self.on_before_optimizer_step(trainer, module)
         self.forget_steps()
-        optimizers = max(1, len(trainer.optimizers))  # The trainer counts the steps of each, and we count batches.
+        # The trainer counts the steps of each optimizer, and we count batches. Most runs step all of them each time.
+        optimizers = max(1, len(trainer.optimizers))
         steps = _known(trainer.estimated_stepping_batches)
         if optimizers > 1 and trainer.max_steps != -1:
-            steps = None
+            if 0 < self.options.get("update_after_step", 0) < 1:
+                raise ValueError(
+                    f"max_steps counts the steps of each of the {optimizers} optimizers, so the number of updates is "
+                    f"not known. Limit the run by max_epochs alone, or give update_after_step as a number of batches."
+                )
+            steps = min(steps or trainer.max_steps, trainer.max_steps // optimizers)
         steps_per_epoch = _known(trainer.num_training_batches / trainer.accumulate_grad_batches)
         self.begin_run(steps, trainer.global_step // optimizers, steps_per_epoch)
 
@@ -235,7 +241,8 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
     def on_validation_start(self, trainer: Any, module: nn.Module) -> None:
         self._prepare(trainer, module)
         if self._is_evaluated(trainer) and not self.is_overruled(self._rivals(trainer)):
-            self._evaluation.enter_context(self.evaluating(saved_raw=module))
+            self._evaluation.enter_context(_comparing.keeping_buffer_sync(trainer))
+            self._evaluation.enter_context(self.evaluating(saved_raw=module, is_trial=trainer.sanity_checking))
 
     def on_validation_end(self, trainer: Any, module: nn.Module) -> None:
         self._evaluation.close()

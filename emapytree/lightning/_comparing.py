@@ -6,6 +6,7 @@ Lightning has no public way to evaluate from within a fit, so this file uses the
 import contextlib
 import copy
 import functools
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,10 +14,14 @@ import torch
 from torch import nn
 
 from ..integration import replaced
+from ._scratch import Scratch
 
 # For each prefix of the metrics, a context in which the model holds those weights.
 Contexts = Mapping[str, contextlib.AbstractContextManager[None]]
 Comparisons = Callable[[Any, list[torch.Generator]], Contexts]
+
+_EVENTS = ("start", "epoch_start", "batch_start", "batch_end", "epoch_end", "end")
+_HOOKS = [f"on_{stage}_{event}" for stage in ("validation", "test") for event in _EVENTS]
 
 
 class _Scores(NamedTuple):
@@ -28,12 +33,13 @@ class _Scores(NamedTuple):
 
 def connect(trainer: Any, comparisons: Comparisons) -> None:
     """Have every validation and test of this Trainer run the further evaluations that `comparisons` gives."""
+    scratches: dict[str, Scratch] = {}  # By prefix.
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         if getattr(loop.run, "func", None) is not _run:
-            loop.run = functools.partial(_run, loop, comparisons)
+            loop.run = functools.partial(_run, loop, comparisons, scratches)
 
 
-def _run(loop: Any, comparisons: Comparisons) -> list[dict[str, Any]]:
+def _run(loop: Any, comparisons: Comparisons, scratches: dict[str, Scratch]) -> list[dict[str, Any]]:
     """The further evaluations come first, so that the callbacks can monitor their metrics after the ordinary one."""
     trainer = loop.trainer
     run = functools.partial(type(loop).run, loop)
@@ -47,7 +53,8 @@ def _run(loop: Any, comparisons: Comparisons) -> list[dict[str, Any]]:
     with replaced(loop, setup_data=lambda: None, verbose=False):
         further = []
         for prefix, weights in comparisons(trainer, _generators(loop)).items():
-            with weights:
+            scratch = scratches.setdefault(prefix, Scratch())
+            with weights, scratch.in_use(trainer.lightning_module):
                 further.append(_prefixed(_run_unseen(loop, run), prefix))
         for scores in further:
             trainer.callback_metrics.update(scores.for_callbacks)
@@ -63,24 +70,51 @@ def _run(loop: Any, comparisons: Comparisons) -> list[dict[str, Any]]:
 
 
 def _run_unseen(loop: Any, run: Callable[[], Any]) -> _Scores:
-    """Run the loop with no callbacks and no loggers, on copies of its counters and with metrics of its own."""
+    """Run the loop on copies of its counters and with metrics of its own, so that the Trainer is left as it was.
+
+    The module's hooks run, and find the Trainer whole. But no callback hears of the pass, and nothing is logged,
+    saved or scheduled.
+    """
     trainer = loop.trainer
+    earlier = dict(trainer.callback_metrics)
     connector = type(trainer._logger_connector)(trainer)
+    connector._callback_metrics.update(earlier)
+    contexts = [
+        keeping_buffer_sync(trainer),
+        replaced(
+            trainer,
+            _logger_connector=connector,
+            _loggers=[_silent_twin(logger, trainer) for logger in trainer.loggers],
+            save_checkpoint=_do_nothing,
+            should_stop=trainer.should_stop,
+        ),
+        replaced(
+            loop,
+            _results=type(loop._results)(training=False),
+            batch_progress=copy.deepcopy(loop.batch_progress),
+            _seen_batches_per_dataloader=copy.copy(loop._seen_batches_per_dataloader),
+        ),
+        *(replaced(callback, **dict.fromkeys(_HOOKS, _do_nothing)) for callback in trainer.callbacks),
+        *(replaced(config.scheduler, step=_do_nothing) for config in trainer.lr_scheduler_configs),
+    ]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(replaced(trainer, callbacks=[], _loggers=[], _logger_connector=connector))
-        stack.enter_context(
-            replaced(
-                loop,
-                _results=type(loop._results)(training=False),
-                batch_progress=copy.deepcopy(loop.batch_progress),
-                _seen_batches_per_dataloader=copy.copy(loop._seen_batches_per_dataloader),
-            )
-        )
-        stack.enter_context(keeping_buffer_sync(trainer))
-        for module in trainer.lightning_module.modules():
-            stack.enter_context(_with_copied_state(module))
+        for context in contexts:
+            stack.enter_context(context)
         by_loader = run()
-        return _Scores(by_loader, dict(trainer.callback_metrics))
+        logged = {key: value for key, value in trainer.callback_metrics.items() if value is not earlier.get(key)}
+    return _Scores(by_loader, logged)
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _silent_twin(logger: Any, trainer: Any) -> Any:
+    """Lightning's logger that accepts any call and writes nothing, with the real one's name and folders."""
+    package = type(trainer._logger_connector).__module__.partition(".trainer.")[0]
+    dummy = importlib.import_module(f"{package}.loggers.logger").DummyLogger
+    facts = {name: getattr(logger, name) for name in ("name", "version", "log_dir", "save_dir", "root_dir")}
+    return type("SilentLogger", (dummy,), facts)()
 
 
 def keeping_buffer_sync(trainer: Any) -> contextlib.AbstractContextManager[None]:
@@ -89,14 +123,6 @@ def keeping_buffer_sync(trainer: Any) -> contextlib.AbstractContextManager[None]
     if not isinstance(wrapper, nn.parallel.DistributedDataParallel):
         return contextlib.nullcontext()
     return replaced(wrapper, require_forward_param_sync=wrapper.require_forward_param_sync)
-
-
-def _with_copied_state(module: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """A torchmetrics metric may keep its state between evaluations, as one for the best score so far does."""
-    if not hasattr(type(module), "metric_state"):
-        return contextlib.nullcontext()
-    state = {name: vars(module)[name] for name in (*module.metric_state, "_update_count", "_computed")}  # type: ignore[misc]
-    return replaced(module, **copy.deepcopy(state))
 
 
 def _prefixed(scores: _Scores, prefix: str) -> _Scores:

@@ -157,7 +157,8 @@ def sweep(
 
     Args:
         sigma_rels: The widths to try. A schedule among them stands for itself.
-        schedules: The schedules to try. A number among them is a decay, and is `Constant(decay)` in the result.
+        schedules: The schedules to try. A number among them is a decay. With any schedule, all the keys of the
+            result are schedules: a width is a `PowerFunction` there, and a decay a `Constant`.
         maximize: Whether the highest score is the best. By default the lowest is.
         options: Those of `synthesize`.
     """
@@ -178,14 +179,15 @@ def sweep(
 
 def _candidates(sigma_rels: Iterable[Any], others: Iterable[Any]) -> dict[Any, Callable[[int], float]]:
     """The schedules to try, each under the key that it will have in the result."""
-    candidates: dict[Any, Callable[[int], float]] = {}
-    for given in sigma_rels:
-        if isinstance(given, str) or callable(given):
-            candidates[given] = schedules._checked(given)
-        else:
+    candidates: dict[Any, Any] = {}
+    widths = list(sigma_rels)
+    named = [given for given in widths if isinstance(given, str) or callable(given)] + list(others)
+    for given in widths:
+        if not (isinstance(given, str) or callable(given)):
             profile = schedules.PowerFunction(given)
-            candidates[profile.sigma_rel] = profile
-    for given in others:
+            # Beside schedules, a bare number would be taken for a decay by whoever passes `best` on as a schedule.
+            candidates[profile if named else profile.sigma_rel] = profile
+    for given in named:
         schedule = schedules._checked(given)
         candidates[given if isinstance(given, str) else schedule] = schedule
     if not candidates:
