@@ -29,6 +29,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from emapytree import EMAPytree, PostHocEMA, compare, posthoc
+from emapytree.compat import EMAModel
 from emapytree.schedules import Constant
 
 from helpers import Reference, close, copied, net, python, same, started
@@ -136,6 +137,39 @@ def parts_of_a_sharded_model(folder):
         pairs[0][0].reshard()
         for model, _, ema in pairs:
             train(ema, 1, model)
+
+
+def emamodel_with_gathered_parameters(folder):
+    """A forward pass with no backward leaves FSDP2's root gathered."""
+    model, plain = sharded(), mlp()
+    ema, single = (EMAModel(each.parameters(), min_decay=0.5) for each in (model, plain))
+    for each, average in ((model, ema), (plain, single)):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1, foreach=False)
+        for _ in range(3):
+            each(X).sum().backward()
+            optimizer.step()
+            with torch.no_grad():
+                each(X)
+            average.step(each.parameters())
+    torch.testing.assert_close([average.full_tensor() for average in ema.shadow_params], single.shadow_params)
+
+    def refused_while_gathered(method):
+        with torch.no_grad():
+            before = model(X)
+            with pytest.raises(RuntimeError, match=r"model\.reshard\(\)"):
+                method(model.parameters())
+            assert torch.equal(model(X), before)
+        model.reshard()
+
+    too_late = EMAModel(model.parameters())
+    model.reshard()
+    raw = full(model)
+    with pytest.raises(RuntimeError, match=r"model\.reshard\(\) first"):
+        too_late.step(model.parameters())
+    for method in (ema.store, ema.copy_to, ema.restore):
+        refused_while_gathered(method)
+        method(model.parameters())
+    same(full(model), raw)
 
 
 def holder(model):

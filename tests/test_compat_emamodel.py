@@ -133,10 +133,26 @@ def test_a_store_after_more_training_takes_the_new_weights():
     model = net()
     ema = train(EMAModel(model.parameters()), model, 4)
     ema.store(model.parameters()), ema.copy_to(model.parameters())
-    train(ema, model)
+    with pytest.warns(UserWarning, match="restore"):
+        train(ema, model)
     raw = copied(model)
     validate(ema, model)
     same(model, raw)
+
+
+def test_a_forgotten_restore_is_said_once():
+    model, other = net(), net()
+    ema = train(EMAModel(model.parameters()), model, 2)
+    for harmless in (model, other):
+        ema.copy_to(harmless.parameters())
+        train(ema, model)
+    ema.store(other.parameters()), ema.copy_to(other.parameters())
+    train(ema, model).restore(other.parameters())
+    with pytest.warns(UserWarning, match=r"not followed by restore\(\)") as said:
+        for _ in range(2):
+            ema.store(model.parameters()), ema.copy_to(model.parameters())
+            train(ema, model, 2)
+    assert len(said) == 1
 
 
 def test_a_store_notices_a_step_that_sums_to_zero():

@@ -12,6 +12,10 @@ def test_two_ranks_agree_with_a_single_process(tmp_path):
     launch(2, tmp_path, *DTENSORS, "parts_of_a_sharded_model", "foreign_shard", "ddp", "snapshots")
 
 
+def test_emamodel_names_the_remedy_for_gathered_parameters(tmp_path):
+    launch(2, tmp_path, "emamodel_with_gathered_parameters")
+
+
 def test_fsdp_agrees_with_the_average_of_its_gathered_weights(tmp_path):
     launch(2, tmp_path, "fsdp2", "fsdp1", "fsdp1_channels_last_and_snapshots")
 

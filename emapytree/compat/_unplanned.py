@@ -1,0 +1,52 @@
+"""An update of averages that will not stay where they are, for which a plan would cost more than it saves."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._base.copies import copier
+from .._base.interrupts import despite_interrupts
+from .._base.torch_private import foreach_lerp_
+from .._kernels.pairs import Step, make
+
+
+def update_unplanned(
+    averages: Sequence[Tensor], parameters: Sequence[Tensor], rate: float, foreach: bool, count: Callable[[], None]
+) -> None:
+    """Move the averages by `rate` and then call `count`: both or neither, whatever interrupts.
+
+    A parameter that needs no gradient is copied. The others are cast to their average's dtype and device if need be:
+    all at once with `foreach`, and else one at a time, which takes less memory.
+    """
+    groups: dict[tuple[object, ...], tuple[list[Tensor], list[Tensor]]] = {}
+    for average, parameter in zip(averages, parameters):
+        kind = parameter.requires_grad, parameter.dtype, parameter.device, average.dtype, average.device
+        targets, sources = groups.setdefault(kind, ([], []))
+        targets.append(average)
+        sources.append(parameter)
+
+    def steps() -> Iterator[Step]:
+        for targets, sources in groups.values():
+            yield from _steps_of_group(targets, sources, rate, foreach)
+        yield count
+
+    done: list[object] = []
+    with torch.inference_mode():  # The one mode that may write both ordinary and inference tensors.
+        despite_interrupts(lambda: make(steps(), done))
+
+
+def _steps_of_group(targets: list[Tensor], sources: list[Tensor], rate: float, foreach: bool) -> Iterator[Step]:
+    target, source = targets[0], sources[0]
+    if rate == 1 or not source.requires_grad:
+        yield partial(copier(target, source), targets, sources)
+    elif (target.dtype, target.device) == (source.dtype, source.device):
+        yield partial(foreach_lerp_, targets, sources, rate)
+    elif foreach:
+        casts = list(map(torch.empty_like, targets))
+        copier(target, source)(casts, sources)
+        yield partial(foreach_lerp_, targets, casts, rate)
+    else:
+        for target, source in zip(targets, sources):
+            yield partial(target.lerp_, source.to(target), rate)
