@@ -25,7 +25,6 @@ def through_safetensors(state, path):
 def awkward():
     model = nn.ModuleDict({"conv": nn.Conv2d(3, 2, 2), "net": net(), "tied": nn.Linear(4, 2)})
     model.tied.weight = model.net[3].weight
-    model.register_buffer("large", torch.ones(2**20))  # Enough for the store to be cut from one block.
     return model.to(memory_format=torch.channels_last)
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .._base import memory
 from .._base.copies import copier
-from .finite import Finite
 from .pairs import Pair
 
 CPU_ELEMENTS = 2**19  # So that what one operation has touched is still in cache for the next.
@@ -60,11 +59,6 @@ class Batch:
         return parts
 
     @cached_property
-    def is_finite(self) -> list[Finite]:
-        """For each average, the look at its pieces."""
-        return list(map(Finite, self.columns))
-
-    @cached_property
     def _layout(self) -> list[tuple[torch.Size, list[int], int]]:
         strides = {shape: [shape[dim + 1 :].numel() for dim in range(len(shape))] for shape in dict(self._spans)}
         return [(shape, strides[shape], start) for shape, start in self._spans]
@@ -80,7 +74,6 @@ def cut(pairs: Sequence[Pair], places: Iterable[int], bytes_each: int, in_place:
         largest = limit // 8  # Smaller pieces leave less of each batch empty.
     elif in_place:
         limit, largest = 4 * CPU_ELEMENTS, 8 * CPU_ELEMENTS
-        places = sorted(places, key=lambda place: pairs[place].source.numel())  # As the store lays them out.
     else:
         limit = largest = CPU_ELEMENTS
     found: list[Batch] = []

@@ -7,6 +7,7 @@ finite, and turns an infinite one into NaN. So it is given:
 - on the CPU, where looking costs no wait, any batch whose averages a sum has just shown to be finite.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -74,13 +75,17 @@ class Foreach:
             sources = batch.sources(self._sources)
             if self._converts and not self._rounds:
                 sources = batch.fill(scratch(0, batch), sources)
-            for column, (targets, rate) in enumerate(zip(batch.columns, rates)):
+            for targets, rate in zip(batch.columns, rates):
                 if self._rounds:
                     yield _rounded(batch, targets, sources, rate, seed, scratch)
-                elif lerps and (trusted or (self._on_cpu and batch.is_finite[column]())):
+                elif lerps and (trusted or (self._on_cpu and _sums_are_finite(targets))):
                     yield partial(foreach_lerp_, targets, sources, rate)
                 else:
                     yield _general(batch, targets, sources, rate, scratch(1, batch))
+
+
+def _sums_are_finite(tensors: list[Tensor]) -> bool:
+    return math.isfinite(sum(tensor.sum().item() for tensor in tensors))
 
 
 def _trained_and_finite(pairs: Sequence[Pair]) -> list[int]:

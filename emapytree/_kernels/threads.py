@@ -31,11 +31,11 @@ def _find_team() -> Any:
 
 def _leave_team() -> None:
     """In a forked child the team's threads are gone, and OpenMP would wait for them for ever."""
-    global _team, has_forked
-    _team, has_forked = None, True
+    global _team
+    _team = None
 
 
-_team, has_forked = _find_team(), False
+_team = _find_team()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_team)
 

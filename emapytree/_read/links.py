@@ -147,8 +147,6 @@ class Links:
             for path in link.paths:
                 leaf = found.get(path)
                 if not leaves.is_array(leaf) or not leaves.has_values(path, leaf):
-                    if _failed_to_grow(leaf, link.source):
-                        return f"{name(path)} failed to grow, so any write to it since has overwritten other averages,"
                     return f"{name(path)} was removed or emptied"
                 if link.values(leaf).shape != link.base.shape and not may_resize:
                     return f"{name(path)} was reshaped"
@@ -245,8 +243,3 @@ class Links:
 def _can_link(leaf: Any) -> bool:
     """A meta tensor has no memory to stand on. Accelerate's hooks fill the view's, as they do the live one."""
     return can_protect(leaf) or (leaves.is_inspectable(leaf) and not leaf.is_meta)
-
-
-def _failed_to_grow(leaf: Any, average: Tensor) -> bool:
-    """torch gives a tensor its new shape before it finds that the storage cannot be resized."""
-    return isinstance(leaf, Tensor) and memory.same_storage(leaf, average) and not leaf.untyped_storage().resizable()

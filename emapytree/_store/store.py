@@ -1,6 +1,5 @@
 """The accumulators: one per distinct leaf, matched to the live tree by path."""
 
-import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,9 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base import arguments, errors, memory
-from .._base.blocks import Blocks
 from .._base.errors import name
-from .._kernels import expected_name
 from .._tree import leaves
 from .._tree.leaves import Spec, category
 from .._tree.walk import Walk
@@ -91,10 +88,8 @@ class Store:
         """Take this tree's paths and shapes. What was averaged so far is kept wherever it still has a place."""
         slots, shared, frozen = self._assign_rules(walk)
         moves = self._homes.earlier_paths(walk)
-        new = [slot.spec.shape for slot in slots if slot.rule == "average" and slot.paths[0] not in self.by_path]
-        rooms = [Blocks(new if _gains_from_blocks(walk) else ()) for _ in range(self.copies)]
-        for slot in sorted(slots, key=lambda slot: math.prod(slot.spec.shape)):  # Equal sizes are read best together.
-            slot.tensors = self._starting_values(slot, walk, self._predecessor(slot.paths, walk, moves), rooms)
+        for slot in slots:
+            slot.tensors = self._starting_values(slot, walk, self._predecessor(slot.paths, walk, moves))
         self._set_slots(slots, shared=shared, frozen=frozen, _homes=Homes(walk))
 
     def changes(self, walk: Walk) -> tuple[list[str], list[str]]:
@@ -154,7 +149,7 @@ class Store:
                     return self.by_path[earlier]
         return None
 
-    def _starting_values(self, slot: Slot, walk: Walk, old: Slot | None, rooms: list[Blocks]) -> list[Tensor]:
+    def _starting_values(self, slot: Slot, walk: Walk, old: Slot | None) -> list[Tensor]:
         path = slot.paths[0]
         if old and slot.spec.sharding != old.spec.sharding:
             raise _sharded_differently(path)
@@ -168,7 +163,7 @@ class Store:
         device = self.device or live.device
         _check_device_holds(path, device, dtype)
         if slot.rule == "average":
-            tensors = [room.empty_like(live, dtype, device) for room in rooms]
+            tensors = [torch.empty_like(live, dtype=dtype, device=device) for _ in range(self.copies)]
         else:
             tensors = [torch.empty_like(live, device=device)]
         if type(tensors[0]) is not Tensor and not leaves.has_values(path, tensors[0]):
@@ -312,14 +307,6 @@ class Store:
 
 def _by_path(slots: Iterable[Slot]) -> dict[str, Slot]:
     return {path: slot for slot in slots for path in slot.paths}
-
-
-def _gains_from_blocks(walk: Walk) -> bool:
-    """Foreach sums the averages of plain tensors. A module's code may resize its own, which a block forbids."""
-    return (
-        not walk.modules
-        and expected_name(torch.empty(0, dtype=torch.float32, device="cpu"), torch.float32) == "foreach"
-    )
 
 
 def _check_device_holds(path: str, device: torch.device, dtype: torch.dtype) -> None:
