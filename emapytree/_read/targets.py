@@ -73,6 +73,9 @@ class Targets:
     def prepare_to_write(self) -> None:
         """Make sure that nothing goes on using the values that the leaves have now."""
         sharding.drop_gathered(self.gathering)
+        # FSDP's CPU offload uploads pinned shards on streams of its own, and the host does not wait for them.
+        if torch.cuda.is_initialized() and any(tensor.is_cpu and tensor.is_pinned() for tensor in self._tensors):
+            torch.cuda.synchronize()
 
     @torch.inference_mode(False)
     def copy_values(self) -> list[Tensor]:

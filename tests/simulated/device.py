@@ -46,6 +46,8 @@ def mark(machine, tensor, device):
     with torch._C.DisableTorchFunction():
         if device.type == "mps" and tensor.dtype == torch.float64:
             raise TypeError("Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support it.")
+        if device.type == "mps" and "float8" in str(tensor.dtype):
+            raise TypeError(f"Trying to convert {tensor.dtype} to the MPS backend, which does not have that dtype.")
         if block_of(tensor) is None and not tensor.is_meta:
             Block(machine, tensor.untyped_storage(), device)
     return tensor
@@ -259,6 +261,7 @@ def simulated():
         "is_cpu": property(lambda tensor: device_of(tensor) == CPU),
         "is_cuda": property(lambda tensor: device_of(tensor).type == "cuda"),
         "is_mps": property(lambda tensor: device_of(tensor).type == "mps"),
+        "is_pinned": lambda tensor: bool(block_of(tensor)) and block_of(tensor).is_pinned,
         "record_stream": lambda tensor, stream: block_of(tensor).recorded.add(stream),
     }
     with pytest.MonkeyPatch.context() as patch:
