@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import sys
 from functools import partial
 
 import torch
@@ -104,6 +105,45 @@ def forward(size):
     return partial(peers.ours(model), observation), partial(copy.deepcopy(model).requires_grad_(False), observation)
 
 
+def _llama():
+    """Its rotary frequencies are two small non-persistent buffers."""
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 8, "num_attention_heads": 2}
+    return LlamaModel(LlamaConfig(**sizes, vocab_size=256)), torch.arange(8)[None]
+
+
+def _rotate(layer, inputs):
+    (x,) = inputs
+    return x * layer.cos[: x.shape[1]] + x.roll(1, -1) * layer.sin[: x.shape[1]]
+
+
+def _with_tables():
+    """Each layer keeps its frequencies, and their cosines and sines for 2,048 positions, as older models do."""
+    model = BY_SIZE["4.8M"].model()
+    frequencies = 10000 ** -torch.linspace(0, 1, 128)
+    angles = torch.outer(torch.arange(2048.0), frequencies)
+    for layer in model:
+        for name, values in {"frequencies": frequencies, "cos": angles.cos(), "sin": angles.sin()}.items():
+            layer.register_buffer(name, values.clone(), persistent=False)
+        layer.register_forward_pre_hook(_rotate)
+    return model, torch.randn(1, 8, 128).bfloat16()
+
+
+ROTARY = {"2M Llama": _llama, "4.8M with tables": _with_tables}
+
+
+def rotary_update(size):
+    model = ROTARY[size]()[0].bfloat16()
+    return _viewed(model).update, peers.ours(model).update
+
+
+def rotary_forward(size):
+    model, x = ROTARY[size]()
+    model.bfloat16().eval()
+    return partial(_viewed(model), x), partial(copy.deepcopy(model).requires_grad_(False), x)
+
+
 CASES = [
     ("A new dict of new tensors at each update", "ema-pytorch's `EMAPytree`", new_dict, ("4.8M", "many", "policy")),
     ("A module that rebinds a buffer, with a view", "ema-pytorch, foreach", rebound_buffer, ("4.8M",)),
@@ -113,12 +153,19 @@ CASES = [
     ("Entering and leaving `swapped()`", "torch-ema", swap, ("4.8M",)),
     ("`update(jax_tree)`", "jitted `optax.incremental_update`", jax_tree, ("4.8M",)),
     ("`ema(x)` on a batch of 1", "a deepcopy's forward", forward, ("policy",)),
+    ("A bf16 teacher with rotary buffers: `update()`", "ourselves with no view", rotary_update, tuple(ROTARY)),
+    ("A bf16 teacher with rotary buffers: `ema(x)`", "a deepcopy's forward", rotary_forward, tuple(ROTARY)),
 ]
 
 
-def table():
+def table(word=""):
+    """With a `word`, only the cases whose description has it."""
     header("Other ways of calling it", "Case", "Against", "Workload", "Theirs", "Ours", "Ratio")
-    for case, rival, contestants, sizes in CASES:
+    for case, rival, contestants, sizes in (entry for entry in CASES if word in entry[0]):
         for size in sizes:
             ours, theirs = interleaved(dict(enumerate(contestants(size))), rounds=31).values()
             row(case, rival, size, duration(theirs), duration(ours), f"{theirs / ours:.2f}")
+
+
+if __name__ == "__main__":
+    table(*sys.argv[1:])
