@@ -8,7 +8,8 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -63,11 +64,14 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(_VERSION, tensors))
 
 
-def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
     """In this context, the transforms of `torch.func` that are running do not see what is done to tensors."""
-    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-
-    return temporarily_clear_interpreter_stack()
+    functorch: Any = torch._C._functorch
+    with contextlib.ExitStack() as stack:
+        while functorch.peek_interpreter_stack() is not None:
+            stack.callback(functorch.push_dynamic_layer_stack, functorch.pop_dynamic_layer_stack())
+        yield
 
 
 def form_check(tensors: Iterable[Tensor]) -> Callable[[], bool]:
@@ -113,6 +117,18 @@ def declares_writes(function: Any) -> bool:
     if isinstance(function, torch._ops.OpOverloadPacket):
         function = getattr(function, "default", None)
     return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
+
+
+def is_asked_by_collective(function: Any) -> bool:
+    """Whether this call, which `__torch_function__` is handling, is a collective's look at one of its tensors.
+
+    A collective shows itself only to the class of its input, and in older releases not at all. But before it writes
+    an output, it asks whether that is complex.
+    """
+    if function is not Tensor.is_complex:
+        return False
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return "torch.distributed.distributed_c10d" in callers
 
 
 def is_in_checked_graph(function: Any) -> bool:

@@ -224,7 +224,8 @@ def _protected(values: Any) -> list[Protected]:
 
 
 def _move_written(func: Any, args: Any, kwargs: Any) -> None:
-    for tensor in _protected(_written(func, args, kwargs)):
+    written = args if torch_private.is_asked_by_collective(func) else _written(func, args, kwargs)
+    for tensor in _protected(written):
         if tensor._protection.covers(tensor):
             tensor._protection.move_to_copy()
 
