@@ -1,7 +1,16 @@
-"""`Engine`: the one owner of an average's state. Start reading here."""
+"""`Engine`: the one owner of an average's state. Start reading here, with `Engine.update`.
+
+Four terms recur throughout the package:
+
+- The *live tree* is what the user trains. A *walk* of it gives each leaf a path.
+- The *store* holds the averages, found by path.
+- A *plan* pairs the live leaves with their averages, as one *pass* of kernels. It is kept while the tree is unchanged.
+- The *view* is the averaged model that users call. It is derived from the store, and built on first use.
+"""
 
 import contextlib
 import copy
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,23 +19,26 @@ import torch
 from torch import Tensor
 
 from ._base import graphs, torch_private
-from ._base.interrupts import despite_interrupts, finish_after
+from ._base.interrupts import despite_interrupts
 from ._kernels import Pass
 from ._read import compiled, swap
 from ._read.view import View
 from ._read.view_base import NoView, SuppliedView
 from ._store import checkpoint, lag
-from ._store.clock import Clock
+from ._store.clock import Clock, Tick
 from ._store.store import Store
 from ._store.supplied import SuppliedStore
 from ._tree import sharding
 from ._tree.walk import Iterators, Walk, materialize
-from ._update import notices
+from ._update import notices, whole
 from ._update.plan import Plan
 from ._update.runners import Inline, Overlap
 from .schedules import _is_formula, _rate
 
-_DERIVED = ("plan", "view", "notices", "_finalizer", "before_tracing", "_settings_handed_out")
+# The attributes that `_start_derived` sets. A pickle leaves them out.
+_DERIVED = ("plan", "view", "notices", "before_tracing", "_finalizer", "_settings_handed_out")
+# What a live tree raises if it has changed in a way that the store cannot follow, or cannot be walked at all.
+BROKEN_TREE = (TypeError, ValueError, RuntimeError)
 
 
 class Engine:
@@ -39,11 +51,13 @@ class Engine:
     def __init__(self, live: Any, store: Store, schedules: Sequence[Callable[[int], float]]) -> None:
         self.live = materialize(live)
         self.store = store
-        self.schedules = list(schedules)  # One for each average that the store keeps.
+        self.schedules = list(schedules)  # One for each average that the store keeps. Only `PostHocEMA` has several.
         self.clock = Clock()
-        self.update_after_step, self.update_every = 0, 1
-        self.on_nonfinite, self.on_change = "propagate", "raise"
-        self.iterators: Iterators = {}
+        self.update_after_step = 0
+        self.update_every = 1
+        self.on_nonfinite = "propagate"
+        self.on_change = "raise"
+        self.iterators: Iterators = {}  # An iterator inside the live tree can be read only once, so its items are kept.
         self.runner = Inline()
         self._start_derived()
 
@@ -51,135 +65,160 @@ class Engine:
         self.plan: Plan | None = None
         self.view = SuppliedView(self.store) if isinstance(self.store, SuppliedStore) else NoView()
         self.notices = notices.Notices()
-        self._settings_handed_out: Tensor | None = None
-        self._finalizer = weakref.finalize(self, self.runner.forget)
         self.before_tracing = compiled.preparation(weakref.ref(self))
+        self._settings_handed_out: Tensor | None = None
+        # An update in the background must end before the memory that it uses is freed.
+        self._finalizer = weakref.finalize(self, self.runner.forget)
 
     def __getstate__(self) -> dict[str, Any]:
         with self.reading():
-            state = {**vars(self), "clock": Clock(**{**vars(self.clock), "handed_out": {}})}
-        return {key: value for key, value in state.items() if key not in _DERIVED}
+            state = {key: value for key, value in vars(self).items() if key not in _DERIVED}
+            state["clock"] = dataclasses.replace(self.clock, handed_out={})
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # The live tree is not walked here: an average inside its own model is unpickled before that model is whole.
         vars(self).update(state)
-        self._start_derived()  # No walk: an average inside its own model is unpickled before that is whole.
+        self._start_derived()
 
-    # The rule of docs/schedules.md.
+    # Updating. docs/schedules.md states this rule for users.
 
     def update(self, tree: Any = None, decay: float | None = None) -> None:
-        clock = self.clock
-        if clock.handed_out or swap.OPEN or self.runner.error or graphs.is_capturing():
-            self.prepare_to_write("update")
+        """Count a step, and apply it if it is due. A step that is not due does not look at the tree."""
+        self.prepare_to_write("update")
         live = self.live if tree is None else materialize(tree)
-        if not clock.initted or clock.step % self.update_every == 0:
-            self.apply(live, clock.step + 1, decay)
+        step = self.clock.step + 1
+        if self.clock.is_due(self.update_every):
+            self.apply(live, step, decay)
         else:
-            clock.step += 1
+            self.clock.count(step)
         self.live = live
 
     def apply(self, live: Any, step: int, decay: float | None = None) -> None:
-        """Make the update of this step: a copy until the warm-up has ended, and then a lerp."""
-        t, n, u = self.clock.counts(step, self.update_after_step)
-        if t <= 0 or not self.clock.initted:
-            rates = [1.0] * len(self.schedules)
-            self.notices.copying(self.update_after_step)
-        elif decay is not None:
-            rates = [1 - decay]
-        else:
-            rates = []
-            for schedule in self.schedules:  # A comprehension would be one more call.
-                rates.append(_rate(schedule, t, n, u))
-        plan = self.current_plan(live, may_drop=True)
-        if plan.frozen and plan.has_thawed():
-            plan = self._answer_thawing(plan)
-        if plan.adapters:
-            self.notices.if_merged(plan, self.store)
+        """The whole of one update: find how far to move, pair the leaves with their averages, move, and count."""
+        tick = self.clock.tick(step, self.update_after_step)
+        rates = self._rates(tick, decay)
         mean_step = self._mean_step_after(step, rates[0], decay)
-        if not self.move(plan, rates, (step, n, u, mean_step)):
+        plan = self._plan_for_update(live)
+        has_moved = self.move(plan, rates, count=lambda: self.clock.count(step, tick, mean_step))
+        if not has_moved:
             self.track_mean_step()
-            self.clock.step = step
+            self.clock.count(step)
 
-    def _mean_step_after(self, step: int, rate: float, decay: float | None) -> float | None:
-        """The mean step once this update is applied, or None if that still follows from the settings."""
-        follows_formula = decay is None and _is_formula(self.schedules[0])
-        starts_late = step > 1 and not self.clock.initted
-        if self.clock.mean_step is None and follows_formula and not starts_late:
-            return None
-        return rate * step + (1 - rate) * self.mean_step()
+    def _rates(self, tick: Tick, decay: float | None) -> list[float]:
+        """`1 - decay` for each schedule. A rate of 1 is a copy, as in the first update and during the warm-up."""
+        if tick.t <= 0 or not self.clock.initted:
+            self.notices.copying(self.update_after_step)
+            return [1.0] * len(self.schedules)
+        if decay is not None:
+            return [1 - decay]
+        return [_rate(schedule, *tick) for schedule in self.schedules]
 
-    def move(
-        self, plan: Plan, rates: Sequence[float], counts: tuple[int, int, int, float | None] | None = None
-    ) -> bool:
-        """Move the averages toward a plan's tree, and count the step: both or neither, whatever interrupts.
+    def move(self, plan: Plan, rates: Sequence[float], count: Callable[[], None] = lambda: None) -> bool:
+        """Do `average += rate * (live - average)` for a plan's leaves, and call `count`: both, or neither.
 
-        `counts` are the step, its `n` and `u`, and the mean step. False if `on_nonfinite` had the update skipped.
+        Returns False if `on_nonfinite` had the update skipped.
         """
-        clock, view = self.clock, self.view
         try:
-            if swap.OPEN:
+            if swap.OPEN:  # The tree may hold some other average, which must not be taken for training weights.
                 swap.refuse_inside(self, "update", plan.walk)
-            for rate in rates:
-                if 0 < rate < plan.least_rate:
-                    self.notices.rate_too_small(rate, self.store)
-            work = plan.work(view.mirrors)
-            if self.on_nonfinite != "propagate" and (where := plan.find_nonfinite(work)):
-                notices.nonfinite(where, self.on_nonfinite)
+            self.notices.if_too_small(rates, plan, self.store)
+            work = plan.work(self.view.mirrors)
+            if self._is_stopped_by_nonfinite(plan, work):
                 return False
             if plan.gathering:
                 sharding.before_update(plan.gathering)
-            view.before_update(clock.initted)
-            seed = clock.passes
-            done: list[Any] = []
-            try:  # `despite_interrupts`, less a call.
-                self._write(work, rates, seed, done, counts)
-            except BaseException as error:
-                finish_after(error, self._write, work, rates, seed, done, counts)
-                raise
-            if view.reacts_to_mode:
-                self.runner.wait()  # `after_update` calls the layers' own code, which must not run beside the user's.
+            self.view.before_update(self.clock.initted)
+            whole.run_and_count(self.runner, work, rates, self.view, self.clock, count)
+            if self.view.reacts_to_mode:
+                self.runner.wait()  # The view calls its layers' own code, which must not run beside the user's.
             return True
         finally:
             if not plan.reusable:
                 plan.release()
 
-    def _write(self, work: Pass, rates: Sequence[float], seed: int, done: list[Any], counts: Any) -> None:
-        clock = self.clock
-        self.runner.run(work, rates, seed, done, self.view.after_update)
-        clock.passes = seed + 1
-        if counts:
-            clock.step, clock.gap, clock.updates, clock.mean_step = counts
-            clock.applied_at, clock.initted = clock.step, 1
+    def _is_stopped_by_nonfinite(self, plan: Plan, work: Pass) -> bool:
+        if self.on_nonfinite == "propagate":
+            return False
+        where = plan.find_nonfinite(work)
+        if where:
+            notices.nonfinite(where, self.on_nonfinite)
+        return bool(where)
 
-    # The plan.
+    def prepare_to_write(self, action: str) -> None:
+        """What even a skipped step must do: refuse in a swap or a capture, read the counters, raise a late error."""
+        self._refuse_in_swap_or_capture(action)
+        if self.clock.handed_out:
+            self.read_back_counters()
+            self.clock.handed_out.clear()
+            self.store.copies_handed_out = []
+        if self.runner.error:
+            self.runner.wait()  # This raises what the last update raised in the background.
+
+    def _refuse_in_swap_or_capture(self, action: str) -> None:
+        if graphs.is_capturing():
+            raise graphs.capture_error(action)
+        swap.refuse_inside(self, action)
+
+    # Keeping a plan that fits the live tree.
 
     def current_plan(self, live: Any, may_drop: bool = False) -> Plan:
         """A valid plan of the live tree, or of its successor, with no update in flight and the view linked.
 
-        Only with `may_drop` does `on_change="adapt"` let go of averages: a mere read must lose nothing.
+        It takes the first of three roads that is open: the tree is unchanged, it has other leaves of the same form,
+        or it is planned anew. Only with `may_drop` does `on_change="adapt"` let go of averages, since a mere read
+        must lose nothing.
         """
-        if self.runner.overlaps:
-            self.runner.wait()
+        self.runner.wait()
         self.view = self.view.checked()
         plan = self.plan
-        if plan is not None and plan.tree is live and plan.guard is not None and plan.guard.is_valid():
+        if plan is not None and plan.tree is live and plan.is_valid():
             return plan
-        self.plan = None  # Its pointers are void until it is rebound, and for good once the store follows the tree.
-        if plan is None or not plan.rebind(live):
-            plan = None
-            self.view.copy_edits_to_store()
-            walk = self.walk(live)
-            if (
-                self.on_change == "adapt"
-                and not self.store.fits(walk)
-                and (may_drop or not self.store.changes(walk)[1])
-            ):
-                swap.refuse_inside(self, "adapt", walk)
-                self.store.adapt(walk)
-            plan, self.iterators = Plan(walk, self.store), walk.iterators
-            self.view = self.view.following(walk)
-        elif plan.unstored and not self.view.follows_unstored(plan.unstored):
-            self.view = self.view.following(plan.walk)
+        # The old plan's pointers are void. If what follows raises, the next call must not find that plan.
+        self.plan = None
+        if plan is not None and plan.rebind(live):
+            if plan.unstored and not self.view.follows_unstored(plan.unstored):
+                self.view = self.view.following(plan.walk)
+        else:
+            del plan  # It holds the old leaves, whose memory the new plan may need.
+            plan = self._new_plan(live, may_drop)
         self.plan = plan
+        return plan
+
+    def _new_plan(self, live: Any, may_drop: bool) -> Plan:
+        self.view.copy_edits_to_store()
+        walk = self.walk(live)
+        if self._should_adapt(walk, may_drop):
+            swap.refuse_inside(self, "adapt", walk)
+            self.store.adapt(walk)
+        plan = Plan(walk, self.store)
+        self.iterators = walk.iterators
+        self.view = self.view.following(walk)
+        return plan
+
+    def _should_adapt(self, walk: Walk, may_drop: bool) -> bool:
+        if self.on_change != "adapt" or self.store.fits(walk):
+            return False
+        if may_drop:
+            return True
+        _, lost = self.store.changes(walk)
+        return not lost
+
+    def _plan_for_update(self, live: Any) -> Plan:
+        """`current_plan`, with a look at the two changes that leave a tree's form as it is: thawing and merging."""
+        plan = self.current_plan(live, may_drop=True)
+        if plan.frozen and plan.has_thawed():
+            plan = self._answer_thawing(plan)
+        if plan.adapters:
+            self.notices.if_merged(plan, self.store)
+        return plan
+
+    def _answer_thawing(self, plan: Plan) -> Plan:
+        """Parameters that `trainable_only` left out now need gradients. Take them in if allowed, or else warn."""
+        if self.on_change == "adapt" and not isinstance(self.store, SuppliedStore):
+            self.adapt(plan.tree)
+            return self.current_plan(plan.tree)
+        self.notices.thawed(plan, self.store)
         return plan
 
     def adapt(self, live: Any) -> None:
@@ -192,22 +231,17 @@ class Engine:
         self.notices.given.discard("thawed")
         self.current_plan(live)
 
-    def _answer_thawing(self, plan: Plan) -> Plan:
-        if self.on_change == "adapt" and not isinstance(self.store, SuppliedStore):
-            self.adapt(plan.tree)
-            return self.current_plan(plan.tree)
-        self.notices.thawed(plan, self.store)
-        return plan
-
     def adapt_if_allowed(self) -> None:
         """With `on_change="adapt"`, what is saved or loaded has the shapes that the model has now."""
-        if self.on_change == "adapt" and not swap.OPEN:
-            with contextlib.suppress(TypeError, ValueError, RuntimeError):  # A broken model must not strand the store.
-                if (plan := self.current_plan(self.live)).has_thawed():
-                    self._answer_thawing(plan)
+        if self.on_change != "adapt" or swap.OPEN:
+            return
+        with contextlib.suppress(*BROKEN_TREE):  # The average must still be saved.
+            plan = self.current_plan(self.live)
+            if plan.has_thawed():
+                self._answer_thawing(plan)
 
     def plan_for(self, tree: Any) -> Plan:
-        """A plan that reads any tree. The store follows it only if it is the live one."""
+        """A plan that reads any tree. The store follows that tree only if it is the live one."""
         if tree is self.live:
             return self.current_plan(tree)
         with self.reading() as store:
@@ -216,7 +250,14 @@ class Engine:
     def walk(self, tree: Any) -> Walk:
         return Walk(tree, self.iterators if tree is self.live else None)
 
-    # The two gates.
+    def walk_if_possible(self) -> Walk:
+        """A walk of the live tree, or an empty one if that tree cannot be walked."""
+        try:
+            return self.walk(self.live)
+        except (TypeError, ValueError):
+            return Walk(None)
+
+    # The two gates to the store.
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Store]:
@@ -229,33 +270,13 @@ class Engine:
         yield self.store
 
     @contextlib.contextmanager
-    def exporting(self) -> Iterator[tuple[Walk, Store]]:
-        """`reading`, with a walk of the live tree. The store follows that tree if it can, and is given either way."""
-        self.warn_before_use()
-        self.runner.wait()
-        try:
-            walk = self.current_plan(self.live).walk
-        except (TypeError, ValueError, RuntimeError):
-            walk = self.walk_if_possible()
-        with self.reading() as store:
-            yield walk, store
-
-    def walk_if_possible(self) -> Walk:
-        try:
-            return self.walk(self.live)
-        except (TypeError, ValueError):
-            return Walk(None)
-
-    @contextlib.contextmanager
     def rewriting(self, action: str | None) -> Iterator[Store]:
         """Like `reading`, but the plan is dropped and the view refreshed afterwards.
 
         An `action` changes values, and is refused by that name inside a swap. Without one the store only moves.
         """
         if action:
-            swap.refuse_inside(self, action)
-            if graphs.is_capturing():
-                raise graphs.capture_error(action)
+            self._refuse_in_swap_or_capture(action)
         with self.reading() as store:
             try:
                 yield store
@@ -274,58 +295,48 @@ class Engine:
 
             def write() -> None:
                 store.write(values)
-                self.clock, self.notices.holds_given_weights = clock or self.clock, False
+                if clock is not None:
+                    self.clock = clock
+                self.notices.holds_given_weights = False
                 self._drop_derived()
 
             despite_interrupts(write)
 
-    def prepare_to_write(self, action: str) -> None:
-        """What even a skipped step must do: refuse in a swap or a capture, read the counters, raise a late error."""
-        if graphs.is_capturing():
-            raise graphs.capture_error(action)
-        swap.refuse_inside(self, action)
+    # The three ways of reading the average: the view, a copy, and a swap.
+
+    def averaged_tree(self) -> Any:
+        """The view's tree, which is built at the first call and checked at each."""
+        if torch_private.is_in_transform():  # torch.func would wrap the tensors that the view makes and keeps.
+            with torch_private.outside_transforms():
+                return self.averaged_tree()
         self.read_back_counters()
-        self.clock.handed_out.clear()
-        self.store.copies_handed_out = []
-        if self.runner.error:
+        if type(self.view) is SuppliedView:  # The user's own tree is the store, so there is nothing to derive.
             self.runner.wait()
+        else:
+            plan = self.current_plan(self.live)
+            if plan.adapters:
+                plan.refuse_if_merged()
+            if type(self.view) is NoView:
+                graphs.refuse_first_view()
+                self.view = View(self, self.store, plan.walk)
+        if not self.clock.initted:
+            self.view.note_first_values(self.store)
+        return self.view.current(self)
 
-    def read_back_counters(self) -> Clock:
-        if self.clock.handed_out and self.clock.read_back(self.update_after_step, self.update_every):
-            # A state was loaded through the tensors of `state_dict()`.
-            self.runner.wait()
-            self.view = self.view.checked(keep_edits=False)
-            self.store.take_back_copies()
-            self._drop_derived()
-            self._read_back_mean_step()
-        return self.clock
+    def has_view(self) -> bool:
+        return isinstance(self.view, View)
 
-    def hand_out_settings(self, settings: Tensor) -> Tensor:
-        """The tensor to put into a state. It is remembered, since a load in place writes the mean step into it."""
-        if self._settings_handed_out is None or not torch.equal(self._settings_handed_out, settings):
-            self._settings_handed_out = settings
-        return self._settings_handed_out
-
-    def _read_back_mean_step(self) -> None:
-        with checkpoint.recorded_settings({"settings": self._settings_handed_out}) as saved:
-            self.clock.mean_step = lag.saved_mean_step(saved, self.clock.step, self.timing())
-
-    # How old the average is.
-
-    def timing(self) -> lag.Timing:
-        return lag.Timing(self.schedules[0], self.update_after_step, self.update_every)
-
-    def mean_step(self) -> float:
-        if self.clock.mean_step is None:
-            return self.timing().mean_step(self.clock.step)
-        return self.clock.mean_step
-
-    def track_mean_step(self) -> None:
-        """Call before the run departs from its settings, or they change. The mean step no longer follows from them."""
-        if self.read_back_counters().initted:
-            self.clock.mean_step = self.mean_step()
-
-    # Putting the average into the live tree.
+    @contextlib.contextmanager
+    def exporting(self) -> Iterator[tuple[Walk, Store]]:
+        """`reading`, with a walk of the live tree. The store follows that tree if it can, and is given either way."""
+        self.warn_before_use()
+        self.runner.wait()  # Outside the `try`, since an update's own error must not pass for a broken tree.
+        try:
+            walk = self.current_plan(self.live).walk
+        except BROKEN_TREE:
+            walk = self.walk_if_possible()
+        with self.reading() as store:
+            yield walk, store
 
     @contextlib.contextmanager
     def swapped(self, write_average: bool = True) -> Iterator[Any]:
@@ -344,35 +355,13 @@ class Engine:
                 yield self.live
             finally:
                 despite_interrupts(opened.restore)
-        finally:  # An interrupt may come just before the first attempt.
+        finally:  # An interrupt may come between the block and the first attempt to restore.
             despite_interrupts(opened.restore)
-
-    # The rest of the derived state.
-
-    def averaged_tree(self) -> Any:
-        if torch_private.is_in_transform():  # torch.func would wrap the tensors that the view makes and keeps.
-            with torch_private.outside_transforms():
-                return self.averaged_tree()
-        if self.clock.handed_out:
-            self.read_back_counters()
-        if type(self.view) is SuppliedView:
-            self.runner.wait()
-        else:
-            plan = self.current_plan(self.live)
-            if plan.adapters:
-                plan.refuse_if_merged()
-            if type(self.view) is NoView:
-                graphs.refuse_first_view()
-                self.view = View(self, self.store, plan.walk)
-        if not self.clock.initted:
-            self.view.note_first_values(self.store)
-        return self.view.current(self)
 
     def live_devices(self) -> set[torch.device]:
         return {slot.spec.device for slot in self.store.slots}
 
-    def has_view(self) -> bool:
-        return isinstance(self.view, View)
+    # Where updates run.
 
     def set_overlap(self, overlap: bool) -> None:
         if overlap != self.runner.overlaps:
@@ -382,8 +371,11 @@ class Engine:
 
     def use_runner(self, runner: Inline) -> None:
         self._finalizer()
-        self.runner.overlaps = False  # The hooks that wait for it may outlast it.
-        self.runner, self._finalizer = runner, weakref.finalize(self, runner.forget)
+        self.runner.overlaps = False  # The view's hooks still hold the old runner, and must no longer wait for it.
+        self.runner = runner
+        self._finalizer = weakref.finalize(self, runner.forget)
+
+    # Counters that the user sets, directly or through the tensors that were handed out.
 
     def set_counter(self, counter: str, value: int) -> None:
         clock = self.read_back_counters()
@@ -392,18 +384,63 @@ class Engine:
         elif counter == "initted":
             clock.initted = int(bool(value))
 
+    def read_back_counters(self) -> Clock:
+        """The clock, after taking in what was written to the tensors of `state_dict()` or to `ema.step`."""
+        if self.clock.handed_out and self.clock.read_back(self.update_after_step, self.update_every):
+            self._finish_load_in_place()
+        return self.clock
+
+    def _finish_load_in_place(self) -> None:
+        """torch.distributed.checkpoint has filled the tensors of `state_dict()`, and has called nothing of ours."""
+        self.runner.wait()
+        self.view = self.view.checked(keep_edits=False)
+        self.store.take_back_copies()
+        self._drop_derived()
+        with checkpoint.recorded_settings({"settings": self._settings_handed_out}) as saved:
+            self.clock.mean_step = lag.saved_mean_step(saved, self.clock.step, self.timing())
+
+    def hand_out_settings(self, settings: Tensor) -> Tensor:
+        """The tensor to put into a state. It is remembered, since a load in place writes the mean step into it."""
+        if self._settings_handed_out is None or not torch.equal(self._settings_handed_out, settings):
+            self._settings_handed_out = settings
+        return self._settings_handed_out
+
+    # How old the average is, and whether it is fit for use. _store/lag.py defines the mean step.
+
+    def timing(self) -> lag.Timing:
+        return lag.Timing(self.schedules[0], self.update_after_step, self.update_every)
+
+    def mean_step(self) -> float:
+        if self.clock.mean_step is None:
+            return self.timing().mean_step(self.clock.step)
+        return self.clock.mean_step
+
+    def _mean_step_after(self, step: int, rate: float, decay: float | None) -> float | None:
+        """The mean step once this update is applied, or None if that still follows from the settings."""
+        follows_formula = decay is None and _is_formula(self.schedules[0])
+        starts_late = step > 1 and not self.clock.initted
+        if self.clock.mean_step is None and follows_formula and not starts_late:
+            return None
+        return rate * step + (1 - rate) * self.mean_step()
+
+    def track_mean_step(self) -> None:
+        """Call before the run departs from its settings, or they change. The mean step no longer follows from them."""
+        if self.read_back_counters().initted:
+            self.clock.mean_step = self.mean_step()
+
     def is_averaging(self) -> bool:
         clock = self.read_back_counters()
         return bool(clock.initted) and clock.applied_at >= self.update_after_step
-
-    def warn_if_not_averaged(self, old_copy_too: bool = True) -> None:
-        warm_up = self.update_after_step if old_copy_too else 0
-        notices.if_not_averaged(self.read_back_counters(), warm_up, self.update_every)
 
     def warn_before_use(self) -> None:
         """Say if the weights that are about to be evaluated or shipped are not yet an average, or too old a one."""
         self.warn_if_not_averaged()
         self.warn_if_lagging()
+
+    def warn_if_not_averaged(self, old_copy_too: bool = True) -> None:
+        """Say if there has been no update. With `old_copy_too`, also if the average is a copy from the warm-up."""
+        warm_up = self.update_after_step if old_copy_too else 0
+        notices.if_not_averaged(self.read_back_counters(), warm_up, self.update_every)
 
     def warn_if_lagging(self) -> None:
         clock = self.read_back_counters()

@@ -18,7 +18,9 @@ class _Named:
         self.name = name
 
     def __get__(self, average: Any, owner: type | None = None) -> Any:
-        return self if average is None else self.read(average)
+        if average is None:  # It was looked up on the class.
+            return self
+        return self.read(average)
 
     def read(self, average: Any) -> Any:
         raise NotImplementedError
@@ -47,7 +49,10 @@ class TimingSetting(Setting):
 
 
 class _Step(Tensor):
-    """The tensor `ema.step`, which diffusers' users try to call. Whatever is made from it is a plain tensor."""
+    """The tensor `ema.step`. It is a subclass only to give a useful error to diffusers' users, who try to call it.
+
+    The other methods see to it that whatever is computed, copied or printed from it is as for a plain tensor.
+    """
 
     __torch_function__ = nn.Parameter.__torch_function__
 
@@ -58,7 +63,7 @@ class _Step(Tensor):
         )
 
     def __setattr__(self, attribute: str, value: Any) -> None:
-        if attribute == "data":  # Rebinding would part it from the counter.
+        if attribute == "data":  # The clock watches this tensor's memory, so the value must go there.
             self.copy_(value)
         else:
             super().__setattr__(attribute, value)
@@ -91,7 +96,7 @@ class Counter(_Named):
 
 
 class ScheduleField(_Named):
-    """A field of the default schedule."""
+    """A field of the default schedule, such as `beta`. Schedules are frozen, so an assignment makes a new one."""
 
     def read(self, average: Any) -> Any:
         return getattr(self._schedule(average), self.name)

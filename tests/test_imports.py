@@ -44,3 +44,15 @@ import sys, torch, emapytree
 print(torch.nn.Sequential(emapytree.EMAPytree(torch.nn.Linear(2, 2))), "numba" in sys.modules)
 """
     assert python(code).endswith("kernel=numba)\n) False")
+
+
+def test_the_package_loads_its_core_alone_and_the_rest_on_use():
+    code = """
+import sys, emapytree
+print(*sys.modules)
+print(emapytree.PostHocEMA is emapytree.posthoc.PostHocEMA, emapytree.integration.Callback.__name__)
+"""
+    loaded, used = python(code).splitlines()
+    later = ("posthoc", "checkpoints", "integration", "compat", "migrate", "functional")
+    assert not [name for name in loaded.split() if name.startswith(tuple(f"emapytree.{part}" for part in later))]
+    assert used == "True Callback"

@@ -1,4 +1,9 @@
-"""Notice each real step of an optimizer."""
+"""Noticing each real step of an optimizer, for `attach` and the callbacks. Start with `StepHook`.
+
+What the user holds is often a wrapper of a wrapper. Some of those only pass `step()` on, and skip it while gradients
+accumulate. Others, such as Lookahead, change the weights again after the inner step. So the innermost optimizer says
+whether a step was real, and the outermost wrapper that acts says when it is over.
+"""
 
 import functools
 import gc
@@ -28,16 +33,21 @@ _PASS_ON = ("accelerate", "deepspeed", "emapytree", "lightning", "lightning_fabr
 def layers(optimizer: Any) -> list[Any]:
     """The object and what it wraps, from the outside in. Accelerate, Lightning and DeepSpeed all say `optimizer`."""
     found = [optimizer]
-    while hasattr(inner := getattr(found[-1], "optimizer", None), "step") and all(inner is not x for x in found):
+    while True:
+        inner = getattr(found[-1], "optimizer", None)
+        if not hasattr(inner, "step") or any(inner is layer for layer in found):
+            return found
         found.append(inner)
-    return found
 
 
 def acting_layers(optimizer: Any) -> list[Any]:
     """The `layers` that may write the weights, from the outside in. The last layer always does."""
     *wrappers, last = layers(optimizer)
-    packages = ({kind.__module__.partition(".")[0] for kind in type(layer).__mro__} for layer in wrappers)
-    return [layer for layer, found in zip(wrappers, packages) if found.isdisjoint(_PASS_ON)] + [last]
+    return [wrapper for wrapper in wrappers if not _only_passes_on(wrapper)] + [last]
+
+
+def _only_passes_on(wrapper: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] in _PASS_ON for kind in type(wrapper).__mro__)
 
 
 def innermost(optimizer: Any) -> Any:
@@ -53,8 +63,10 @@ def innermost(optimizer: Any) -> Any:
             f"DeepSpeed's {type(engine).__name__} is not supported: its weights may still be changing when step() "
             f"returns. Use plain ZeRO, or call ema.update() where the weights are complete."
         )
-    if engine is not None or plain is not None:
-        return plain if engine is None else engine
+    if engine is not None:
+        return engine
+    if plain is not None:
+        return plain
     if not all(hasattr(found[-1], attribute) for attribute in ("step", "param_groups", "__dict__", "__weakref__")):
         raise TypeError(
             f"optimizer must be a torch.optim.Optimizer, a DeepSpeed engine, or a wrapper with step() and "
@@ -72,10 +84,15 @@ def _deepspeed_around(optimizer: Optimizer | None) -> Any:
     """DeepSpeed leaves no mark on the optimizer that it takes over, so its own is looked for."""
     if optimizer is None or "deepspeed" not in sys.modules:
         return None
+    # Python keeps an object's attributes in the object itself or in a dict, so the owner is one or two steps away.
     holders = gc.get_referrers(optimizer)
-    attributes = [holder for holder in holders if type(holder) is dict and holder.get("optimizer") is optimizer]
-    candidates = filter(_is_deepspeed, holders + (gc.get_referrers(*attributes) if attributes else []))
-    return next((found for found in candidates if vars(found).get("optimizer") is optimizer), None)
+    attribute_dicts = [holder for holder in holders if type(holder) is dict and holder.get("optimizer") is optimizer]
+    if attribute_dicts:
+        holders += gc.get_referrers(*attribute_dicts)
+    for holder in holders:
+        if _is_deepspeed(holder) and vars(holder).get("optimizer") is optimizer:
+            return holder
+    return None
 
 
 def _frames() -> Iterator[FrameType]:
@@ -93,8 +110,9 @@ def _is_real_step(optimizer: Any) -> bool:
     """
     open_steps = 0
     for frame in _frames():
-        function, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
-        if function == "wrapper" and module == Optimizer.__module__:
+        function = frame.f_code.co_name
+        module = frame.f_globals.get("__name__", "")
+        if function == "wrapper" and module == Optimizer.__module__:  # torch's wrapper of step() runs the hooks.
             open_steps += frame.f_locals.get("self") is optimizer
         elif (module, function) == torch_private.DUMMY_STEP:
             return False
@@ -110,7 +128,9 @@ class _HookedStep:
     """Stands in for the step() of an optimizer that runs no hooks, for as long as it has listeners."""
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer, self._earlier = weakref.ref(optimizer), vars(optimizer).get("step")
+        # The optimizer holds this object, so this one refers to it and to its bound method weakly.
+        self._optimizer = weakref.ref(optimizer)
+        self._earlier = vars(optimizer).get("step")  # What someone else had already put in the method's place.
         self._step = weakref.WeakMethod(optimizer.step) if self._earlier is None else lambda: self._earlier
         self.listeners: dict[object, tuple[Callable[[], object], Callable[[], object]]] = {}
         if self._earlier is not None:  # A learning-rate scheduler looks for the mark that it left there.
@@ -136,7 +156,9 @@ class _HookedStep:
 
     @staticmethod
     def remove(reference: "weakref.ref[_HookedStep]", listener: object) -> None:
-        if (step := reference()) is None:
+        """Drop a listener. With the last one, the optimizer gets its own step() back."""
+        step = reference()
+        if step is None:
             return
         del step.listeners[listener]
         optimizer = step._optimizer()
@@ -156,9 +178,11 @@ def _listen(optimizer: Any, before: Callable[[], object], after: Callable[[], ob
         ]
     if not isinstance(vars(optimizer).get("step"), _HookedStep):
         vars(optimizer)["step"] = _HookedStep(optimizer)
-    step, listener = vars(optimizer)["step"], object()
-    step.listeners[listener] = torch.compiler.disable(before), torch.compiler.disable(after)
-    return [functools.partial(_HookedStep.remove, weakref.ref(step), listener)]  # The listeners lead back to these.
+    step = optimizer.step
+    key = object()
+    step.listeners[key] = (torch.compiler.disable(before), torch.compiler.disable(after))
+    # The reference is weak, or the step, its listeners and the hook that keeps this function would form a cycle.
+    return [functools.partial(_HookedStep.remove, weakref.ref(step), key)]
 
 
 def _was_skipped(optimizer: Any) -> bool:
@@ -169,20 +193,31 @@ def _was_skipped(optimizer: Any) -> bool:
 
 
 class StepHook:
-    """Calls `before` ahead of each step and `after` once it has really happened, until removed.
+    """Calls a function after each real step of an optimizer, until removed. `attach` returns one.
 
-    The optimizer keeps the hook alive, and the hook does not keep the optimizer.
+    Steps that `GradScaler` skips and those of gradient accumulation do not count. The optimizer keeps the hook alive,
+    and the hook does not keep the optimizer. As a context manager, it is removed at the end of the block.
+
+    Args:
+        optimizer: An optimizer, a wrapper of one such as Accelerate's, or a DeepSpeed engine.
+        after: Is called once a step has really happened.
+        before: Is called ahead of each step.
     """
 
     def __init__(
         self, optimizer: Any, after: Callable[[], object], before: Callable[[], object] = lambda: None
     ) -> None:
-        inner, (*wrappers, _) = innermost(optimizer), acting_layers(optimizer)
-        self._optimizer, self._after, self._before = weakref.ref(inner), after, before
-        self._in_wrapper = self._stepped_in_wrapper = False
+        inner = innermost(optimizer)
+        self._optimizer = weakref.ref(inner)
+        self._after = after
+        self._before = before
+        self._in_wrapper = False  # Whether the step() of an acting wrapper is running.
+        self._stepped_in_wrapper = False  # Whether `after` is to be called when that returns.
         self._removers = _listen(inner, self._stepping, self._stepped)
-        if wrappers and wrappers[0] is not inner and not _is_deepspeed(inner) and hasattr(wrappers[0], "step"):
-            self._removers += _listen(wrappers[0], self._entering_wrapper, self._leaving_wrapper)
+        outermost, *others = acting_layers(optimizer)
+        is_wrapped = bool(others) and outermost is not inner
+        if is_wrapped and not _is_deepspeed(inner) and hasattr(outermost, "step"):
+            self._removers += _listen(outermost, self._entering_wrapper, self._leaving_wrapper)
 
     def _stepping(self) -> None:
         if _is_real_step(self.optimizer):
@@ -195,23 +230,27 @@ class StepHook:
                 self._after()
 
     def _entering_wrapper(self) -> None:
-        self._in_wrapper, self._stepped_in_wrapper = True, False
+        self._in_wrapper = True
+        self._stepped_in_wrapper = False
 
     def _leaving_wrapper(self) -> None:
-        stepped, self._in_wrapper, self._stepped_in_wrapper = self._stepped_in_wrapper, False, False
-        if stepped:
+        self._in_wrapper = False
+        if self._stepped_in_wrapper:
+            self._stepped_in_wrapper = False
             self._after()
 
     @property
     def optimizer(self) -> Any:
-        """What `innermost` found, or None once that is gone."""
+        """The innermost optimizer, whose steps are watched, or None once that is gone."""
         return self._optimizer()
 
     @property
     def active(self) -> bool:
+        """False once the hook has been removed."""
         return bool(self._removers)
 
     def remove(self) -> None:
+        """Stop listening. It is safe to repeat."""
         while self._removers:
             self._removers.pop()()
 

@@ -1,5 +1,7 @@
 """Warnings of runs that go on, but are unlikely to give the average that was meant."""
 
+from collections.abc import Sequence
+
 from .._base.errors import names, warn
 from .._store.clock import Clock
 from .._store.lag import Timing
@@ -18,7 +20,7 @@ class Notices:
 
     def __init__(self) -> None:
         self.given: set[str] = set()
-        self.holds_given_weights = False  # Since the last copy, from anywhere but the live tree.
+        self.holds_given_weights = False  # Whether the average was loaded or reset from other weights than the live.
         self.lag_will_pass = False  # Set by a callback during a run that it expects to end without too much lag.
         self.steps_per_call = 1  # The training steps for each call of `update`. More, if a callback calls by the epoch.
 
@@ -27,10 +29,12 @@ class Notices:
         self.given.add(topic)
         return is_new
 
-    def rate_too_small(self, rate: float, store: Store) -> None:
-        if "resolution" not in self.given:
-            _warn_of_float32(rate, f"Pass {store.options_for_float64()}")
-            self.given.add("resolution")
+    def if_too_small(self, rates: Sequence[float], plan: Plan, store: Store) -> None:
+        """Warn if a rate is so small that the store's dtype rounds most of the update away."""
+        for rate in rates:
+            if 0 < rate < plan.least_rate and "resolution" not in self.given:
+                _warn_of_float32(rate, f"Pass {store.options_for_float64()}")
+                self.given.add("resolution")
 
     def if_lagging(self, timing: Timing, steps: int, mean_step: float | None, *, is_forecast: bool = False) -> None:
         """Warn if an average is too old after `steps`. With no `mean_step`, it is that of a regular run by `timing`."""
@@ -60,6 +64,7 @@ class Notices:
         )
 
     def copying(self, warm_up: int) -> None:
+        """An update is about to copy. Warn if that overwrites weights that the user has just put into the average."""
         if self.holds_given_weights:
             self.holds_given_weights = False
             warn(
@@ -68,7 +73,10 @@ class Notices:
             )
 
     def if_merged(self, plan: Plan, store: Store) -> None:
-        if not store.shared and (merged := plan.merged()) and self._is_new("merged"):
+        if store.shared:  # With `trainable_only`, the weights that an adapter is merged into are not averaged.
+            return
+        merged = plan.merged()
+        if merged and self._is_new("merged"):
             warn(
                 f"the adapters of {names(merged)} are merged into their weights, so the average will count them "
                 f"twice. Unmerge them first, as they are in training, or pass trainable_only=True."
@@ -84,6 +92,7 @@ class Notices:
 
 
 def nonfinite(where: str, policy: str) -> None:
+    """Raise or warn, as `on_nonfinite` asks."""
     cause = f"{where} has a NaN or an infinity that its average does not"
     if policy == "raise":
         raise FloatingPointError(f"{cause}. The average is unchanged. Restore the weights, or use on_nonfinite='skip'.")
@@ -91,13 +100,13 @@ def nonfinite(where: str, policy: str) -> None:
 
 
 def if_not_averaged(clock: Clock, warm_up: int, update_every: int) -> None:
+    is_old_copy = 0 < clock.applied_at < min(clock.step, warm_up)
     if not clock.initted:
         warn(
             "the average has had no update, so it is still the tree as it was at construction. Call "
             "ema.update() after each optimizer step, or ema.attach(optimizer)."
         )
-    # Up to an `update_every` of 3, the copy is too recent to matter.
-    elif update_every > 3 and 0 < clock.applied_at < min(clock.step, warm_up):
+    elif is_old_copy and update_every > 3:  # With more frequent updates, the copy is too recent to matter.
         warn(
             f"the warm-up of {warm_up} steps has not ended, so at step {clock.step} the average is only a copy of the "
             f"weights of step {clock.applied_at}. Use the live weights, or pass update_after_step=0 and update_every=1."

@@ -32,8 +32,7 @@ LAYERS = [
     ["__main__"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-ON_THE_PUBLIC_API = ["_optim", "huggingface", "lightning", "migrate"]
-ON_FILES_TOO = ["checkpoints", "__main__"]  # These also use `_base`, which reads files and knows nothing of an average.
+ON_THE_PUBLIC_API = ["huggingface", "lightning"]  # So that anyone can write the like for another framework.
 
 
 def part_of(path):
@@ -65,13 +64,12 @@ def test_imports_point_down_and_make_no_cycle():
 
 @pytest.mark.parametrize(
     "path",
-    [p for p in FILES if part_of(p) in ON_THE_PUBLIC_API + ON_FILES_TOO],
+    [p for p in FILES if part_of(p) in ON_THE_PUBLIC_API],
     ids=lambda p: str(p.relative_to(PACKAGE)),
 )
-def test_an_integration_uses_the_public_api_alone(path):
-    allowed = [*ON_THE_PUBLIC_API, "checkpoints", *(["_base"] if part_of(path) in ON_FILES_TOO else [])]
+def test_a_callback_uses_the_public_api_alone(path):
     for target, name in imported(path):
-        if part_of(target) not in allowed and name != "EMAPytree":
+        if part_of(target) not in ON_THE_PUBLIC_API and name != "EMAPytree":
             parts = [part for part in target.relative_to(ROOT).with_suffix("").parts if part != "__init__"]
             assert not any(part.startswith("_") for part in parts), target
             assert name == parts[-1] or name in importlib.import_module(".".join(parts)).__all__
