@@ -218,6 +218,13 @@ def test_other_weights_in_a_folder_are_named_and_can_be_chosen(tmp_path, other):
         close(average(folders, key=other.partition("/")[0].partition(".")[0]), exact(heads))
 
 
+@pytest.mark.parametrize("name", ["model", "ema"])
+def test_a_key_that_names_a_file_and_an_entry_in_it_means_the_entry(tmp_path, name):
+    checkpoint = dict(zip(["model", "ema"], states(2)))
+    torch.save(checkpoint, tmp_path / f"{name}.pt")
+    same(average([tmp_path], key=name), checkpoint[name])
+
+
 def test_our_own_states_give_the_mean_of_their_averages(tmp_path):
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     model[1].weight = model[0].weight

@@ -216,6 +216,14 @@ def test_extract_does_not_replace_the_average_in_its_source_folder(tmp_path, pai
     assert main(["extract", str(tmp_path), "-o", str(out), "--overwrite"]) == 1
 
 
+def test_a_key_in_a_folder_names_a_file_or_an_entry_of_the_model_file(tmp_path, pair):
+    torch.save({"model": pair[0], "ema": pair[1]}, tmp_path / "model.pt")
+    same(extract(tmp_path), pair[1])
+    same(extract(tmp_path, key="model"), pair[0])
+    save_file(teacher := copied(net()), tmp_path / "teacher.safetensors")
+    same(extract(tmp_path, key="teacher"), teacher)
+
+
 def test_a_key_chooses_and_a_wrong_one_lists_the_choices(pair):
     state = {"model": pair[0], "teacher": pair[1], "ema_fast": pair[0], "ema_slow": pair[1]}
     same(extract(state, key="ema_slow"), pair[1])

@@ -20,7 +20,7 @@ from test_huggingface import gpt
 
 from emapytree.checkpoints import _mean, average, extract
 
-from helpers import python, same
+from helpers import python, same, without_garbage_collector
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
 STATE = {"a": torch.arange(6.0).view(2, 3), "b": torch.arange(300.0).bfloat16()}
@@ -240,6 +240,14 @@ average([sys.argv[1]] * 2, out=sys.argv[2], overwrite=True)
 """
     python(code, tmp_path / "large", tmp_path / "mean.safetensors", OMP_NUM_THREADS="1")
     assert all((value == int(key)).all() for key, value in load_file(tmp_path / "mean.safetensors").items())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="lists the mapped files in /proc")
+def test_no_source_stays_mapped_where_windows_could_not_delete_it(tmp_path):
+    torch.save({"state": {"model": STATE, "ema": {key: x + 1 for key, x in STATE.items()}}}, path := tmp_path / "a.pt")
+    with without_garbage_collector():
+        results = [extract(path), average([path]), average([path], key="state.ema", keep_layout=True)]
+        assert all(results) and str(path) not in Path("/proc/self/maps").read_text()
 
 
 def test_the_shards_of_a_variant(tmp_path):

@@ -182,6 +182,18 @@ def test_the_state_of_training_is_no_part_of_the_series():
     assert shares("run") == [0.5, 0.5]
 
 
+def test_what_is_numbered_beside_a_plain_series_is_left_out_and_named(capsys):
+    save("opt-125m_1 opt-125m_2 samples_2/latents best_acc_91")
+    assert shares("run") == [0.5, 0.5, 0, 0]
+    assert "'best_acc_91.pt', 'samples_2' in run are left out" in capsys.readouterr().err
+
+
+def test_a_record_that_cannot_be_read_is_named_if_it_was_needed(capsys):
+    Path(save("b a", lambda place: {"step": place})[0]).write_bytes(b"")
+    assert shares("run/*", "--last", "1") is None
+    assert "it is empty" in capsys.readouterr().err
+
+
 def test_a_damaged_checkpoint_matters_only_if_it_is_chosen():
     Path(save("1 2 3")[0]).write_bytes(b"")
     assert shares("run", "--last", "2") == [0, 0.5, 0.5]

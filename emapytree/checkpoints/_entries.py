@@ -111,23 +111,20 @@ def with_versions(values: dict[str, Any], *likes: Any) -> dict[str, Any]:
 
 def checked_state(loaded: Any) -> State:
     """A whole checkpoint as a state, or a refusal if a search of its entries would not end soon."""
-    visits: collections.Counter[int] = collections.Counter()
-    held = []  # So that no id is used again.
-
-    def visit(state: State, depth: int) -> None:
+    whole = as_state(loaded) or {}
+    visits: dict[int, list[Any]] = {}  # Each entry, once for each visit. Holding it keeps its id from being reused.
+    pending = [(whole, 0)]
+    while pending:
+        state, depth = pending.pop()
         if depth > _MOST_DEPTH:
             raise ValueError(f"It contains itself, or is nested over {_MOST_DEPTH} deep. Pass the weights alone.")
         for key, child in children(state):
             if any(children(child)):
-                held.append(state[key])
-                visits[id(state[key])] += 1
-                if visits[id(state[key])] > _MOST_REPEATS:
+                pending.append((child, depth + 1))
+                visits.setdefault(id(state[key]), []).append(state[key])
+                if len(visits[id(state[key])]) > _MOST_REPEATS:
                     raise ValueError(f"It holds {key!r} over {_MOST_REPEATS} times. Pass the weights alone.")
-                visit(child, depth + 1)
-
-    state = as_state(loaded) or {}
-    visit(state, 0)
-    return state
+    return whole
 
 
 def children(state: State) -> Iterator[tuple[str, State]]:

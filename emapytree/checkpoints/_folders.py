@@ -21,7 +21,7 @@ _INDEX = re.compile(r"\.index(\.[\w-]+)?\.json$")  # A variant's is named as in 
 _SHARD = re.compile(r"-\w+-of-\d+\.")
 _SNAPSHOT = "step-*-" + "[0-9a-f]" * 16 + ".safetensors"
 _TRAINING_STATE = re.compile(
-    r"(opt|optim|optimizer|(lr_)?scheduler|scaler|sampler|rng(_state)?|random_states|dl_state_dict|training_args"
+    r"(opt(?=_?\d*\.pt)|optim|optimizer|(lr_)?scheduler|scaler|sampler|rng(_state)?|random_states|dl_state_dict|training_args"
     r"|trainer_state)(?![a-z])"
 )
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from .._base.errors import names
 from . import _entries, _folders, _layouts
@@ -30,17 +30,20 @@ def load(source: Source, label: str, key: str | None, reader: Reader, exact: boo
     """`exact` is for `Reader.load`."""
     path = _entries.path_of(source)
     if path is None:
-        return _in_checkpoint(label, source, key, {})
+        return _in_checkpoint(label, source, key, {}, [])
     _folders.check_not_snapshots(path)
     file = path
     others: list[str] = []
+    key_names_file = False
     if _is_folder(path):
-        file, key, others = _in_folder(path, key)
+        file, key_names_file, others = _in_folder(path, key)
     checkpoint = reader.load(file, exact=exact)
-    model = _in_checkpoint(label, checkpoint, key, reader.metadata(file))
+    # model.pt or ema.pt may have an entry of the same name, which is then meant too.
+    if key and key_names_file and not _entries.descend(_entries.as_state(checkpoint) or {}, key):
+        key = None
+    model = _in_checkpoint(label, checkpoint, key, reader.metadata(file), others)
     model.source = path
     model.file = file
-    model.others += others
     if _is_its_folders_model(file, was_given=file == path):
         model.like = file
     return model
@@ -57,42 +60,52 @@ def _is_its_folders_model(file: Path, was_given: bool) -> bool:
     return _folders.usual_weights(file.parent) in (None, file)
 
 
-def _in_folder(folder: Path, key: str | None) -> tuple[Path, str | None, list[str]]:
-    """The file that is meant, the key if it is still to be looked up in that, and the names of the other weights."""
+def _in_folder(folder: Path, key: str | None) -> tuple[Path, bool, list[str]]:
+    """The file that is meant, whether the key chose it, and the names of the other weights."""
     members = _folders.members(folder)
-    is_chosen = key in members and key not in _entries.MODEL_KEYS and members[key] != _folders.usual_weights(folder)
-    member = members[key] if key and is_chosen else _folders.weights(folder)
-    foreign = [x for x in _folders.visible(folder) if x.suffix in _folders.FOREIGN_SUFFIXES]
-    others = [x.name for x in [*members.values(), *foreign] if x != member and not _folders.is_training_state(x)]
-    if is_chosen or (key is not None and members.get(key) == member and member.is_dir()):
-        key = None
+    members |= {path.name: path for path in members.values()}  # A file may be named with its suffix too.
+    member = members[key] if key in members else _folders.weights(folder)
+    foreign = [path for path in _folders.visible(folder) if path.suffix in _folders.FOREIGN_SUFFIXES]
+    unused = {*members.values(), *foreign} - {member}
+    others = sorted(path.name for path in unused if not _folders.is_training_state(path))
     if _is_folder(member):
         member, _, inner = _in_folder(member, None)
         others += inner
-    return member, key, others
+    return member, key in members, others
 
 
-def _in_checkpoint(label: str, checkpoint: Any, key: str | None, metadata: dict[str, str]) -> Model:
+def _in_checkpoint(label: str, checkpoint: Any, key: str | None, metadata: dict[str, str], files: list[str]) -> Model:
+    """`files` are the other weights in the checkpoint's folder."""
     with _entries.naming(label):
         state = _entries.checked_state(checkpoint)
     groups = _entries.groups(state)
     entry = _model_entry(label, groups) if key is None else key
-    whole, holder = (state, {}) if not entry else _entries.descend(state, entry) or ({}, {})
-    weights = _entries.weights_in(whole)
-    if not weights:
-        choices = _entries.likeliest_first(groups)
-        remedy = f"Choose from {names(choices)}." if any(choices) else "It is one set of weights, which needs no key."
+    found = _entries.descend(state, entry) if entry else (state, {})
+    if found is None or not _entries.weights_in(found[0]):
+        choices = [*filter(None, _entries.likeliest_first(groups)), *files]
+        remedy = f"Choose from {names(choices)}." if choices else "It is one set of weights, which needs no key."
         raise ValueError(f"{label} has no weights under key={key!r}. {remedy}")
-    not_tensors = _entries.left_out(whole)
-    among_weights = tuple(_entries.join(entry, name) for name in not_tensors)
-    others = [other for other in groups if other and other != entry and not other.startswith(among_weights)]
-    others += [name for name, value in holder.items() if _entries.is_weight(value) and not name.startswith(f"{entry}.")]
-    others = [other for other in others if not _entries.names_statistics(other) and not other.startswith("callbacks.")]
-    for own in _layouts.recognise(whole, [_layouts.own]):  # Our state has counters too, and keys of its own.
+    chosen, holder = found
+    not_tensors = _entries.left_out(chosen)
+    others = _other_weights(entry, groups, holder, not_tensors) + files
+    return Model(label, checkpoint, entry, _weights(label, chosen, metadata), not_tensors, others, metadata=metadata)
+
+
+def _weights(label: str, state: State, metadata: dict[str, str]) -> State:
+    """The tensors of an entry. Of our own state, which has counters too, they are its averages by their paths."""
+    for own in _layouts.recognise(state, [_layouts.own]):
         if own.problem:
             raise ValueError(f"{label}: {own.problem}")
-        weights = dict(_layouts.with_ties(own, metadata).values)  # type: ignore[arg-type]
-    return Model(label, checkpoint, entry, weights, not_tensors, others, metadata=metadata)
+        return cast(State, _layouts.with_ties(own, metadata).values)
+    return _entries.weights_in(state)
+
+
+def _other_weights(entry: str, groups: dict[str, State], holder: State, not_tensors: list[str]) -> list[str]:
+    """The other groups, and the tensors beside the entry. Not statistics, or what Lightning's callbacks keep."""
+    reported = tuple(_entries.join(entry, name) for name in not_tensors)
+    others = [other for other in groups if other not in ("", entry) and not other.startswith((*reported, "callbacks."))]
+    others += [name for name, value in holder.items() if _entries.is_weight(value)]
+    return [other for other in others if not _entries.names_statistics(other)]
 
 
 def _model_entry(label: str, groups: dict[str, State]) -> str:

@@ -38,9 +38,10 @@ class _Number(NamedTuple):
     value: Decimal
 
 
-def is_numbered(path: Path) -> bool:
-    """Whether its own name has a number that could count the steps."""
-    return any(number.kind != "score" for number in _parse(_bare_name(path.name))[1])
+def is_numbered(path: Path, *, surely: bool = False) -> bool:
+    """Whether its own name has a number that could count the steps. With `surely`, one that cannot be a score."""
+    others = ("score", "doubtful") if surely else ("score",)
+    return any(number.kind not in others for number in _parse(_bare_name(path.name))[1])
 
 
 def ranks(paths: Sequence[Path]) -> list[Rank] | None:

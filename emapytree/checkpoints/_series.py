@@ -21,6 +21,7 @@ class Series:
     def __init__(self, given: Sequence[str], out: str, trusted: bool) -> None:
         self._trusted = trusted
         self._records: dict[Path, tuple[int | None, int | None]] = {}
+        self._unreadable = ""  # Why a record could not be read.
         self._listed = [_expanded(files.local_path(text)) for text in given]
         self._is_run = False
         if len(self._listed) == len(self._listed[0]) == 1:
@@ -36,24 +37,26 @@ class Series:
         Weights go with the sources as they were typed, among which a pattern or a run stands for its checkpoints
         in their order. With `last`, there may instead be one for each that is left.
         """
-        paths = [path for group in self._listed for path in (self._sorted(group, weights is not None) or group)]
-        if weights is None or len(weights) != len(paths):
+        paths: list[Path] = []
+        for group in self._listed:
+            paths += self._sorted(group, must_agree=weights is not None) or group
+        has_all_weights = weights is not None and len(weights) == len(paths)
+        if not has_all_weights:
             paths = self._without_repeats(paths)
         if last is not None:
             _check_last(last, paths)
         needs_order = needs_order or last is not None or self._is_run
-        ordered = self._sorted(paths, needs_order)
+        ordered = self._sorted(paths, must_agree=needs_order)
         if weights is not None and not needs_order:
             self._warn_if_weights_may_be_misplaced(paths, ordered)
             return paths, weights
         if ordered is None and needs_order:
             self._check_stands_as_given(paths, last)
-        chosen = (ordered or paths)[-(last or len(paths)) :]
-        if ordered and weights is not None and len(weights) == len(paths):
-            return chosen, [weights[paths.index(path)] for path in chosen]
+        places = [paths.index(path) for path in ordered] if ordered else list(range(len(paths)))
+        places = places[-last:] if last else places
         if weights is not None and len(weights) == len(paths):
-            return chosen, weights[-len(chosen) :]
-        return chosen, weights
+            weights = [weights[place] for place in places]
+        return [paths[place] for place in places], weights
 
     def _sorted(self, paths: list[Path], must_agree: bool) -> list[Path] | None:
         """Oldest first, by their names or by the steps that they record. None if neither gives an order."""
@@ -81,7 +84,8 @@ class Series:
             try:
                 with Reader(self._trusted) as reader:
                     self._records[path] = _epoch_and_step(path, reader)
-            except (OSError, ValueError):  # If it is chosen, averaging says what is wrong with it.
+            except (OSError, ValueError) as error:  # This matters only if it is chosen, or if the names give no order.
+                self._unreadable = f" {error}"
                 self._records[path] = None, None
         return self._records[path]
 
@@ -99,6 +103,7 @@ class Series:
     def _check_stands_as_given(self, paths: list[Path], last: int | None) -> None:
         """A list that was typed is in the order meant. That of a folder or a pattern is only alphabetical."""
         problem = f"Neither the names of {names(map(str, paths))} nor the steps that they record give their order."
+        problem += self._unreadable
         if any(len(group) > 1 for group in self._listed):
             raise ValueError(f"{problem} {_LIST_THEM}")
         if not _is_alphabetical(paths):
@@ -154,12 +159,19 @@ def _checkpoints_of_run(folder: Path, out: Path) -> list[Path]:
     members |= {path for path in _folders.visible(folder) if path.is_dir() and path.name.startswith("checkpoint")}
     found = sorted(path for path in members if Path(os.path.abspath(path)) != out)
     numbered = [path for path in found if _numbering.is_numbered(path) and not _folders.is_usual(path)]
+    # Beside a plain series, best_acc_91.pt or a folder of saved samples is no part of it.
+    numbered = [path for path in numbered if _is_plainly_a_checkpoint(path)] or numbered
     if _folders.usual_weights(folder) and not any(path.is_dir() for path in numbered):
         return []
     unnumbered = [path.name for path in sorted(set(found) - set(numbered)) if not path.is_symlink()]
     if numbered and unnumbered:
-        warn(f"{names(unnumbered)} in {folder} are left out, because they are not numbered.")
+        warn(f"{names(unnumbered)} in {folder} are left out, because they are not numbered as its checkpoints are.")
     return numbered
+
+
+def _is_plainly_a_checkpoint(path: Path) -> bool:
+    is_model = not path.is_dir() or path.name.startswith("checkpoint") or _folders.usual_weights(path) is not None
+    return is_model and _numbering.is_numbered(path, surely=True)
 
 
 def _check_last(last: int, paths: list[Path]) -> None:
