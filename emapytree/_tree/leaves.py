@@ -1,4 +1,8 @@
-"""Leaves of every kind (torch, DTensor, NumPy, JAX) as plain torch tensors, and back."""
+"""Leaves of every kind (torch, DTensor, NumPy, JAX) as plain torch tensors, and back.
+
+`describe` checks a leaf, `as_tensor` reads it, `write` sets its values, and `like` makes another of its kind. JAX is
+never imported here: if the user has not imported it, no leaf can be one of its arrays.
+"""
 
 import copy
 import sys
@@ -31,14 +35,7 @@ class Spec(NamedTuple):
     sharding: Layout | None = None
 
 
-def is_jax(value: Any) -> bool:
-    jax = sys.modules.get("jax")
-    return jax is not None and isinstance(value, jax.Array)
-
-
-def is_prng_key(value: Any) -> bool:
-    jax = sys.modules.get("jax")
-    return jax is not None and is_jax(value) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+# The kinds of leaf.
 
 
 def is_array(value: Any) -> bool:
@@ -46,12 +43,27 @@ def is_array(value: Any) -> bool:
     if isinstance(value, Tensor):
         return True
     if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biufc" or value.dtype.type.__module__ == "ml_dtypes"
+        # NumPy's letters for booleans, signed and unsigned integers, floats and complex numbers.
+        return value.dtype.kind in "biufc" or _is_ml_dtype(value.dtype)
     return is_jax(value)
 
 
+def is_jax(value: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array)
+
+
+def is_prng_key(value: Any) -> bool:
+    """Whether this is one of JAX's typed random keys, which wrap an array of integers."""
+    if not is_jax(value):
+        return False
+    dtypes = sys.modules["jax"].dtypes
+    return bool(dtypes.issubdtype(value.dtype, dtypes.prng_key))
+
+
 def is_immutable(leaf: Any) -> bool:
-    return not isinstance(leaf, Tensor | np.ndarray) and is_array(leaf)
+    """Whether this is a JAX array or a NumPy scalar."""
+    return is_array(leaf) and not isinstance(leaf, Tensor | np.ndarray)
 
 
 def is_deleted(leaf: Any) -> bool:
@@ -59,34 +71,69 @@ def is_deleted(leaf: Any) -> bool:
     return is_jax(leaf) and leaf.is_deleted()
 
 
+def is_writable(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.flags.writeable
+    return isinstance(leaf, Tensor)
+
+
+def is_viewable(leaf: Any) -> bool:
+    """Whether `as_tensor` gives a view of the leaf that may be kept.
+
+    It gives a copy of a NumPy array that torch cannot view, and a view of a JAX array keeps that from being donated.
+    """
+    if isinstance(leaf, np.ndarray):
+        return _torch_can_view(leaf)
+    return isinstance(leaf, Tensor)
+
+
+def is_inspectable(leaf: Any) -> bool:
+    """Whether this is an ordinary dense tensor, with a pointer and strides."""
+    return type(leaf) in PLAIN and memory.is_dense(leaf)
+
+
+def is_wrapper(leaf: Any) -> bool:
+    """Whether this is a DTensor, a NumPy array or a dense subclass of Tensor. Those have a `fingerprint`."""
+    if isinstance(leaf, np.ndarray) or is_dtensor(leaf):
+        return True
+    is_subclass = isinstance(leaf, Tensor) and type(leaf) not in PLAIN
+    return is_subclass and memory.is_dense(leaf)
+
+
 def category(dtype: torch.dtype) -> Literal["complex", "float", "integer"]:
-    return "complex" if dtype.is_complex else "float" if dtype.is_floating_point else "integer"
+    """A leaf may be cast within its category, and keeps its average. Booleans count as integers."""
+    if dtype.is_complex:
+        return "complex"
+    if dtype.is_floating_point:
+        return "float"
+    return "integer"
+
+
+def _is_ml_dtype(dtype: np.dtype[Any]) -> bool:
+    """Whether this is one of the dtypes, such as bfloat16, that the package ml_dtypes adds to NumPy."""
+    return dtype.type.__module__ == "ml_dtypes"
+
+
+def _torch_can_view(array: Any) -> bool:
+    if not (array.dtype.isnative and array.flags.aligned):
+        return False
+    return all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+
+
+# Checking a leaf.
 
 
 def describe(path: str, leaf: Any) -> Spec:
-    """Refuses, by name, every leaf that cannot be averaged."""
+    """The leaf's shape, dtype, device and sharding. Every leaf that cannot be averaged is refused here, by name."""
     if isinstance(leaf, Tensor):
-        sharding, leaf = layout_of(leaf), local(leaf)
-        if isinstance(sharding, Sharding) and any(placement.is_partial() for placement in sharding.placements):
-            raise ValueError(f"{name(path)} is a DTensor with a pending reduction. Redistribute it first.")
-        _check_tensor(path, leaf)
-        return Spec(leaf.shape, leaf.dtype, leaf.device, sharding)
-    if not is_array(leaf):
-        raise TypeError(
-            f"{name(path)} is a {type(leaf).__name__}, which holds tensors but is not a known container. "
-            f"Use a dict, dataclass or nn.Module, or register the type: optree.register_pytree_node("
-            f"{type(leaf).__name__}, flatten, unflatten, namespace={NAMESPACE!r}). {SHARE_IT}"
-        )
-    if isinstance(leaf, np.ma.MaskedArray):
-        raise TypeError(f"{name(path)} is a masked array. Pass its data and its mask as two arrays.")
-    device = _jax_device(path, leaf) if is_jax(leaf) else CPU
-    if is_prng_key(leaf):
-        jax = sys.modules["jax"]
-        leaf = jax.eval_shape(jax.random.key_data, leaf)
-    dtype = getattr(torch, leaf.dtype.name, None)
-    if not isinstance(dtype, torch.dtype) or leaf.dtype.name.endswith(("int1", "int2", "int4")):
-        raise TypeError(f"{name(path)} has dtype {leaf.dtype}, which torch lacks. Cast it. {SHARE_IT}")
-    return Spec(leaf.shape, dtype, device)
+        return _describe_tensor(path, leaf)
+    if is_array(leaf):
+        return _describe_array(path, leaf)
+    raise TypeError(
+        f"{name(path)} is a {type(leaf).__name__}, which holds tensors but is not a known container. "
+        f"Use a dict, dataclass or nn.Module, or register the type: optree.register_pytree_node("
+        f"{type(leaf).__name__}, flatten, unflatten, namespace={NAMESPACE!r}). {SHARE_IT}"
+    )
 
 
 def has_values(path: str, leaf: Any) -> bool:
@@ -103,7 +150,17 @@ def has_memory(leaf: Any) -> bool:
     return is_array(leaf) and is_viewable(leaf) and has_values("", leaf)
 
 
+def _describe_tensor(path: str, leaf: Tensor) -> Spec:
+    layout = layout_of(leaf)
+    if isinstance(layout, Sharding) and any(placement.is_partial() for placement in layout.placements):
+        raise ValueError(f"{name(path)} is a DTensor with a pending reduction. Redistribute it first.")
+    shard = local(leaf)
+    _check_tensor(path, shard)
+    return Spec(shard.shape, shard.dtype, shard.device, layout)
+
+
 def _check_tensor(path: str, tensor: Tensor) -> None:
+    """Refuse a tensor whose values do not lie in memory that a kernel can read."""
     if isinstance(tensor, memory.LAZY):
         raise ValueError(f"{name(path)} belongs to a lazy module. Run one forward pass first.")
     if engine := hidden_by(tensor):
@@ -113,16 +170,16 @@ def _check_tensor(path: str, tensor: Tensor) -> None:
         )
     if tensor.is_meta:
         raise ValueError(f"{name(path)} is on the meta device and has no values. Materialise the model first.")
-    if tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
-        kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else str(tensor.layout)
+    if kind := _special_format(tensor):
         raise TypeError(f"{name(path)} is a {kind} tensor. Convert it to a plain dense one. {SHARE_IT}")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        remedy = f"Convert it to a plain tensor. {SHARE_IT}"
         if tensor.requires_grad:
             remedy = (
                 "It is trained, so it must not be shared. Build the average on a dict of the inner tensors that "
                 "hold the values (torchao's float8 weights keep them in `_tensor`), and evaluate in swapped()."
             )
+        else:
+            remedy = f"Convert it to a plain tensor. {SHARE_IT}"
         raise TypeError(f"{name(path)} is a {type(tensor).__name__}, a tensor subclass that hides its memory. {remedy}")
     if not torch_private.has_storage(tensor):
         raise TypeError(f"{name(path)} is traced by torch.func. Use emapytree.functional inside transforms.")
@@ -133,121 +190,178 @@ def _check_tensor(path: str, tensor: Tensor) -> None:
         )
 
 
-def _jax_device(path: str, leaf: Any) -> torch.device:
-    if isinstance(leaf, sys.modules["jax"].core.Tracer):
+def _special_format(tensor: Tensor) -> str | None:
+    """How a tensor is stored, if not as plain numbers with strides."""
+    if tensor.is_nested:
+        return "nested"
+    if tensor.is_quantized:
+        return "quantized"
+    if tensor.layout != torch.strided:
+        return str(tensor.layout)
+    return None
+
+
+def _describe_array(path: str, array: Any) -> Spec:
+    """For NumPy and JAX."""
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"{name(path)} is a masked array. Pass its data and its mask as two arrays.")
+    device = _jax_device(path, array) if is_jax(array) else CPU
+    if is_prng_key(array):  # What is stored is the integers inside the key.
+        jax = sys.modules["jax"]
+        array = jax.eval_shape(jax.random.key_data, array)
+    dtype = getattr(torch, array.dtype.name, None)
+    # torch has names for integers of less than a byte, but no operations on them.
+    is_below_a_byte = array.dtype.name.endswith(("int1", "int2", "int4"))
+    if not isinstance(dtype, torch.dtype) or is_below_a_byte:
+        raise TypeError(f"{name(path)} has dtype {array.dtype}, which torch lacks. Cast it. {SHARE_IT}")
+    return Spec(array.shape, dtype, device)
+
+
+def _jax_device(path: str, array: Any) -> torch.device:
+    """The device on which torch gets to see a JAX array: its own GPU if torch has CUDA, or else the host."""
+    if isinstance(array, sys.modules["jax"].core.Tracer):
         raise TypeError(f"{name(path)} is a traced value. Inside jit, scan or vmap, use emapytree.functional.")
-    device, *others = leaf.sharding.device_set
-    if others:
+    devices = array.sharding.device_set
+    if len(devices) > 1:
         raise ValueError(
-            f"{name(path)} is sharded over {1 + len(others)} devices. Use emapytree.functional, which "
-            f"keeps the sharding."
+            f"{name(path)} is sharded over {len(devices)} devices. Use emapytree.functional, which keeps the sharding."
         )
-    on_cuda = device.platform == "gpu" and torch.cuda.is_available()
-    return torch.device("cuda", device.local_hardware_id) if on_cuda else CPU
+    (device,) = devices
+    if device.platform == "gpu" and torch.cuda.is_available():
+        return torch.device("cuda", device.local_hardware_id)
+    return CPU
 
 
-def _viewable(array: Any) -> bool:
-    return bool(
-        array.dtype.isnative
-        and array.flags.aligned
-        and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    )
-
-
-def is_viewable(leaf: Any) -> bool:
-    """Whether `as_tensor` gives a lasting view of the leaf, and not a copy or a loan."""
-    return isinstance(leaf, Tensor) or (isinstance(leaf, np.ndarray) and _viewable(leaf))
-
-
-def is_writable(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) or (isinstance(leaf, np.ndarray) and leaf.flags.writeable)
+# From a leaf to a tensor.
 
 
 def as_tensor(path: str, leaf: Any) -> Tensor:
     """The values of a leaf that `describe` accepted, without a copy where possible."""
     if isinstance(leaf, Tensor):
-        tensor = local(leaf)
-        return tensor if type(tensor) in PLAIN else plain(tensor)
+        shard = local(leaf)
+        return shard if type(shard) in PLAIN else plain(shard)
     if is_jax(leaf):
-        if leaf.is_deleted():
-            raise RuntimeError(
-                f"{name(path)} was deleted, probably donated to a jitted step. Pass each step's new tree: "
-                f"ema.update(params)."
-            )
-        if is_prng_key(leaf):
-            leaf = sys.modules["jax"].random.key_data(leaf)
-        if _jax_device(path, leaf) != CPU:
-            return torch.from_dlpack(leaf)  # type: ignore[attr-defined]
-    array = np.asarray(leaf)
-    if not _viewable(array):
+        return _from_jax(path, leaf)
+    return _from_numpy(np.asarray(leaf))
+
+
+def _from_jax(path: str, array: Any) -> Tensor:
+    if array.is_deleted():
+        raise RuntimeError(
+            f"{name(path)} was deleted, probably donated to a jitted step. Pass each step's new tree: "
+            f"ema.update(params)."
+        )
+    if is_prng_key(array):
+        array = sys.modules["jax"].random.key_data(array)
+    if _jax_device(path, array) == CPU:
+        return _from_numpy(np.asarray(array))
+    return torch.from_dlpack(array)  # type: ignore[attr-defined]
+
+
+def _from_numpy(array: Any) -> Tensor:
+    if not _torch_can_view(array):
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
     dtype = getattr(torch, array.dtype.name)
-    if array.dtype.type.__module__ == "ml_dtypes":
+    if _is_ml_dtype(array.dtype):  # `from_numpy` does not know these, so their bits cross as integers.
         array = array.view(f"i{array.itemsize}")
     if array.flags.writeable:
         return torch.from_numpy(array).view(dtype)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of writes; `is_writable` guards every one.
+        # torch warns that the tensor could be written. The package asks `is_writable` before every write.
+        warnings.simplefilter("ignore")
         return torch.from_numpy(array).view(dtype)
 
 
-def _as_numpy(tensor: Tensor, dtype: np.dtype[Any]) -> Any:
-    if dtype.type.__module__ == "ml_dtypes":
-        return tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy(force=True).view(dtype)
-    return tensor.numpy(force=True).astype(dtype, copy=False)
+# From a tensor to a leaf.
 
 
 def like(leaf: Any, tensor: Tensor) -> Any:
-    """`tensor` as the leaf's kind of array, without gradients. Mutable kinds alias it."""
+    """`tensor` as the leaf's kind of array, without gradients. Mutable kinds share its memory."""
     if isinstance(leaf, Tensor):
-        tensor = plain(tensor)
-        if is_dtensor(leaf):
-            tensor = Sharding.of(leaf).wrap(tensor)
-        elif type(leaf) not in PLAIN:
-            return _as_subclass(leaf, tensor)
-        return nn.Parameter(tensor, requires_grad=False) if isinstance(leaf, nn.Parameter) else tensor
-    key = is_prng_key(leaf)
-    dtype = np.dtype("uint32") if key else leaf.dtype
-    if getattr(torch, dtype.name) != tensor.dtype:
-        dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))  # JAX or ml_dtypes makes bfloat16 known by name.
-    array = _as_numpy(tensor, dtype)
-    if not is_jax(leaf):
-        return array[()] if isinstance(leaf, np.generic) else array
-    jax = sys.modules["jax"]
-    # JAX may adopt the buffer, and assumes that it never changes.
-    array = jax.device_put(array.copy(), leaf.sharding)
-    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if key else array
+        return _like_tensor(leaf, plain(tensor))
+    if is_jax(leaf):
+        return _like_jax(leaf, tensor)
+    array = _to_numpy(tensor, _numpy_dtype(tensor, leaf.dtype))
+    return array[()] if isinstance(leaf, np.generic) else array
 
 
-def _as_subclass(leaf: Tensor, tensor: Tensor) -> Tensor:
-    """With the leaf's attributes too: a 4-bit weight means nothing without its scales."""
+def _like_tensor(leaf: Tensor, tensor: Tensor) -> Tensor:
+    if is_dtensor(leaf):
+        tensor = Sharding.of(leaf).wrap(tensor)
+    elif type(leaf) not in PLAIN:
+        return _like_subclass(leaf, tensor)
+    if isinstance(leaf, nn.Parameter):
+        return nn.Parameter(tensor, requires_grad=False)
+    return tensor
+
+
+def _like_subclass(leaf: Tensor, tensor: Tensor) -> Tensor:
+    """The result has the leaf's attributes too, since a 4-bit weight means nothing without its scales."""
     # The view's copy-on-write changes a tensor's class for a while, and gives it one more attribute.
     kind = getattr(type(leaf), "unprotected_class", type(leaf))
     result: Tensor = tensor.as_subclass(kind)
+    attributes: dict[str, Any] = {}
     for key, value in vars(leaf).items():
-        if key != "_protection":
-            vars(result)[key] = None if isinstance(value, nn.Module) else copy.deepcopy(value)
+        if isinstance(value, nn.Module):  # A weight may point back at its layer, which must not be copied with it.
+            attributes[key] = None
+        elif key != "_protection":
+            attributes[key] = copy.deepcopy(value)
+    vars(result).update(attributes)
     return result
+
+
+def _like_jax(leaf: Any, tensor: Tensor) -> Any:
+    jax = sys.modules["jax"]
+    is_key = is_prng_key(leaf)
+    leaf_dtype = np.dtype("uint32") if is_key else leaf.dtype
+    # JAX may adopt the buffer that it is given, and assumes that it never changes. So it is given a copy.
+    values = _to_numpy(tensor, _numpy_dtype(tensor, leaf_dtype)).copy()
+    array = jax.device_put(values, leaf.sharding)
+    if is_key:
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+    return array
+
+
+def _numpy_dtype(tensor: Tensor, preferred: np.dtype[Any]) -> np.dtype[Any]:
+    """The tensor's dtype in NumPy. If that is `preferred` by name, it also has that one's byte order."""
+    if getattr(torch, preferred.name) == tensor.dtype:
+        return preferred
+    # NumPy knows "bfloat16" by name once JAX or ml_dtypes has been imported.
+    return np.dtype(str(tensor.dtype).removeprefix("torch."))
+
+
+def _to_numpy(tensor: Tensor, dtype: np.dtype[Any]) -> Any:
+    if _is_ml_dtype(dtype):
+        bits = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
+        return bits.numpy(force=True).view(dtype)
+    return tensor.numpy(force=True).astype(dtype, copy=False)
 
 
 def read_only(leaf: Any) -> Any:
     """A NumPy array as a view that cannot be written. Anything else as it is."""
-    if isinstance(leaf, np.ndarray):
-        leaf = leaf.view()
-        leaf.flags.writeable = False
-    return leaf
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    view = leaf.view()
+    view.flags.writeable = False
+    return view
+
+
+# Writing into a leaf.
 
 
 def write(path: str, leaf: Any, values: Tensor) -> None:
     """Set a writable leaf's values, converting dtype and device."""
-    with torch_private.inference_mode(True):  # The one mode that may write both ordinary and inference tensors.
+    # Inference mode is the one mode that may write both ordinary tensors and those that were made in it.
+    with torch_private.inference_mode(True):
         target = as_tensor(path, leaf)
+        # torch refuses to write an expanded tensor, in which all entries along a dimension are one element.
         for dim, (size, stride) in enumerate(zip(target.shape, target.stride())):
             if size > 1 and stride == 0:
-                target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+                target = target.narrow(dim, 0, 1)
+                values = values.narrow(dim, 0, 1)
         target.copy_(memory.castable(values, target))
-        if not is_viewable(leaf):
-            leaf[...] = _as_numpy(target, leaf.dtype)
+        if not is_viewable(leaf):  # Then `target` is only a copy of the leaf.
+            leaf[...] = _to_numpy(target, leaf.dtype)
 
 
 def assign(path: str, leaf: Any, values: Tensor) -> None:
@@ -258,28 +372,23 @@ def assign(path: str, leaf: Any, values: Tensor) -> None:
     write(path, leaf, values)
 
 
+# Telling leaves apart.
+
+
 def identity(leaf: Any) -> Hashable:
     """Equal for leaves that are tied. Immutable arrays never are: one that appears twice is a coincidence."""
     if isinstance(leaf, Tensor):
-        tensor = local(leaf)
-        return memory.identity(tensor) if is_inspectable(tensor) else id(leaf)
-    return fingerprint(leaf) if isinstance(leaf, np.ndarray) and leaf.size else object()
-
-
-def is_inspectable(leaf: Any) -> bool:
-    """Whether this is an ordinary dense tensor, with a pointer and strides."""
-    return type(leaf) in PLAIN and memory.is_dense(leaf)
+        shard = local(leaf)
+        return memory.identity(shard) if is_inspectable(shard) else id(leaf)
+    if isinstance(leaf, np.ndarray) and leaf.size:
+        return fingerprint(leaf)
+    return object()
 
 
 def fingerprint(leaf: Any) -> Hashable:
     """Changes when a viewable leaf stops matching the tensor that `as_tensor` made of it."""
     if isinstance(leaf, np.ndarray):
         return leaf.ctypes.data, leaf.shape, leaf.strides, leaf.dtype
-    return id(local(leaf)) if is_dtensor(leaf) else (memory.identity(leaf), leaf.untyped_storage().nbytes())
-
-
-def is_wrapper(leaf: Any) -> bool:
-    """Whether this is a DTensor, a NumPy array or a plain subclass of Tensor: what has a `fingerprint`."""
-    if isinstance(leaf, np.ndarray) or is_dtensor(leaf):
-        return True
-    return isinstance(leaf, Tensor) and type(leaf) not in PLAIN and memory.is_dense(leaf)
+    if is_dtensor(leaf):
+        return id(local(leaf))
+    return memory.identity(leaf), leaf.untyped_storage().nbytes()
