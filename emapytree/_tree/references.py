@@ -13,24 +13,33 @@ DEAD_ENDS = (type, ModuleType, FrameType, Tensor, str, int, float)
 
 def reachable(roots: Iterable[Any], parts: Callable[[Any], list[Any]]) -> Iterator[tuple[Any, list[Any]]]:
     """Each object that `parts` leads to from the roots, once, together with its own parts."""
-    seen: dict[int, Any] = {}  # It holds the objects too, so that no id is used twice.
+    # This holds the objects as well as their ids, since the id of a freed object could be given to another.
+    seen: dict[int, Any] = {}
     pending = list(roots)
     while pending:
         value = pending.pop()
-        if id(value) not in seen:
-            seen[id(value)] = value
-            found = parts(value)
-            yield value, found
-            pending += found
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        its_parts = parts(value)
+        yield value, its_parts
+        pending += its_parts
 
 
 def find(root: Any, wanted: Callable[[Any], bool]) -> Any:
     """The first object in `root`'s data that is `wanted`, or None. What a function closes over is not data."""
-    return next((value for value, _ in reachable([root], _data_in) if wanted(value)), None)
+    for value, _ in reachable([root], _data_in):
+        if wanted(value):
+            return value
+    return None
 
 
 def _data_in(value: Any) -> list[Any]:
+    """What an object refers to, as the garbage collector sees it."""
+    # `isinstance` would ask the object for its `__class__`, and so run the code of a proxy.
     if issubclass(type(value), (*DEAD_ENDS, FunctionType)):
         return []
     is_decorated_function = callable(value) and hasattr(value, "__wrapped__")
-    return [] if is_decorated_function else gc.get_referents(value)
+    if is_decorated_function:
+        return []
+    return gc.get_referents(value)
