@@ -15,6 +15,7 @@ STORAGE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def integer(argument: str, value: Any, low: int) -> int:
+    """A whole number of at least `low`. A float such as `1e4` is accepted, and a bool is not."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -25,6 +26,7 @@ def integer(argument: str, value: Any, low: int) -> int:
 
 
 def real(argument: str, value: Any) -> float:
+    """Any real number, which may come as a tensor or an array with no dimensions."""
     if getattr(value, "shape", None) == ():
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -33,6 +35,7 @@ def real(argument: str, value: Any) -> float:
 
 
 def fraction(argument: str, value: Any) -> float:
+    """A number from 0 to 1, both included."""
     number = real(argument, value)
     if not 0 <= number <= 1:
         raise ValueError(f"{argument} must be between 0 and 1, but is {value!r}.")
@@ -47,6 +50,7 @@ def positive(argument: str, value: Any) -> float:
 
 
 def flag(argument: str, value: Any) -> bool:
+    """True or False. 0 and 1 are accepted, but not a string such as "false", which would count as true."""
     if value not in (True, False):
         raise TypeError(f"{argument} must be True or False, but is {value!r}.")
     return bool(value)
@@ -61,7 +65,9 @@ def choice(argument: str, value: Any, choices: Sequence[str]) -> str:
 def float_dtype(argument: str, value: Any) -> torch.dtype | None:
     """A floating-point dtype or None. It may be named: "bfloat16" or "torch.bfloat16"."""
     dtype = _named_dtype(value)
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+    if dtype is None:
+        return None
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise TypeError(f"{argument} must be a floating-point torch dtype or its name, but is {value!r}.")
     return dtype
 
@@ -69,7 +75,9 @@ def float_dtype(argument: str, value: Any) -> torch.dtype | None:
 def storage_dtype(argument: str, value: Any) -> torch.dtype | None:
     """Like `float_dtype`, for the dtypes in which an average can be kept."""
     dtype = _named_dtype(value)
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in STORAGE_DTYPES):
+    if dtype is None:
+        return None
+    if not isinstance(dtype, torch.dtype) or dtype not in STORAGE_DTYPES:
         listed = ", ".join(map(str, STORAGE_DTYPES))
         raise ValueError(f"{argument} must be one of {listed}, or its name, but is {value!r}.")
     return dtype
@@ -92,4 +100,8 @@ def explains_decay(constructor: Callable[_P, None]) -> Callable[_P, None]:
 
 
 def _named_dtype(value: Any) -> Any:
-    return vars(torch).get(value.removeprefix("torch."), value) if isinstance(value, str) else value
+    """What torch has under this name. Anything else is left as it is, for the caller to judge."""
+    if not isinstance(value, str):
+        return value
+    # `getattr` would import a submodule of torch that happens to have the name.
+    return vars(torch).get(value.removeprefix("torch."), value)

@@ -12,23 +12,33 @@ from typing import Any
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Our context managers are entered through contextlib, whose line would tell the user nothing.
 _NOT_THE_CALLER = (_PACKAGE, contextlib.__file__)
+_MOST_NAMES = 5
 
 
 def name(path: str) -> str:
+    """A path as a message spells it. A tree that is a single tensor has the empty path."""
     return repr(path) if path else "the root"
 
 
 def names(paths: Iterable[str]) -> str:
-    listed = list(paths)
-    more = f" and {len(listed) - 5} more" if len(listed) > 5 else ""
-    return ", ".join(map(name, listed[:5])) + more
+    """The first few of some paths, and how many more there are."""
+    paths = list(paths)
+    listed = ", ".join(map(name, paths[:_MOST_NAMES]))
+    if len(paths) > _MOST_NAMES:
+        return f"{listed} and {len(paths) - _MOST_NAMES} more"
+    return listed
 
 
 def difference(found: Iterable[str], expected: Iterable[str]) -> str:
-    """Say how two sets of paths differ, to follow "the tree" or "the checkpoint". Empty if they do not."""
-    found, expected = set(found), set(expected)
-    parts = [("lacks", expected - found), ("has the unexpected", found - expected)]
-    return "; it ".join(f"{verb} {names(sorted(paths))}" for verb, paths in parts if paths)
+    """How two sets of paths differ, to follow the word "it": "lacks 'a'; it has the unexpected 'b'". Empty if equal."""
+    found = set(found)
+    expected = set(expected)
+    clauses = []
+    if missing := expected - found:
+        clauses.append(f"lacks {names(sorted(missing))}")
+    if unexpected := found - expected:
+        clauses.append(f"has the unexpected {names(sorted(unexpected))}")
+    return "; it ".join(clauses)
 
 
 def warn(message: str) -> None:
@@ -36,7 +46,8 @@ def warn(message: str) -> None:
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_CALLER):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(f"emapytree: {message}", stacklevel=level)
 
 

@@ -13,10 +13,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+# A scheme has at least two letters, unlike a Windows drive. One slash is enough, since `Path` leaves one of two.
+_URL = re.compile(r"[a-zA-Z][\w+.-]+:/")
+
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """A path as a user gave it, with `~` expanded."""
-    if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(path)):  # Path() leaves one slash of two. A drive has one letter.
+    if _URL.match(os.fspath(path)):
         raise ValueError(f"{os.fspath(path)!r} is a URL, but only local paths work. Use one, and copy the files.")
     return Path(path).expanduser()
 
@@ -28,10 +31,12 @@ def read(path: Path) -> dict[str, Tensor]:
 
 
 def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """Write under a hidden name and then rename, so that a crash leaves either the old file or the new one."""
     partial = hidden_sibling(path)
     try:
+        # safetensors makes its files private. An empty file shows which mode the user's umask would have given.
         partial.touch()
-        mode = partial.stat().st_mode  # What the umask allows. safetensors makes its files private.
+        mode = partial.stat().st_mode
         save_file(tensors, partial, metadata)
         if partial.stat().st_mode != mode:
             partial.chmod(mode)
@@ -44,11 +49,12 @@ def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | Non
 
 
 def hidden_sibling(path: Path, suffix: str = "partial") -> Path:
+    """A new hidden name in the same folder, from which a rename to `path` is atomic."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{suffix}")
 
 
 def sync(path: Path) -> None:
-    """Before a rename, or a crash could leave the new name on an empty file."""
+    """Flush a file to the disk. Without this before a rename, a crash could leave the new name on an empty file."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
@@ -56,7 +62,9 @@ def sync(path: Path) -> None:
 def raw_bytes(tensor: Tensor) -> memoryview:
     """The bytes of a CPU tensor in row-major order. If it is contiguous, they are its own memory."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy().data
+    # A tensor of one element counts as contiguous with any stride, but viewing it as bytes needs a stride of 1.
+    flat = flat.as_strided((len(flat),), (1,))
+    return flat.view(torch.uint8).numpy().data
 
 
 def opened(path: Path, *, mapped: bool = False) -> Any:
@@ -84,9 +92,10 @@ class TensorFile:
         self._elements_to_map = max(2**20, 2**12 * len(self.keys))
 
     def read(self, key: str) -> Tensor:
-        """It may be a view of a mapping, which goes with it. Copy it to keep it."""
+        """One tensor. A large one is a view of a mapping of the file, so copy a tensor that is to be kept."""
         try:
-            if math.prod(self.handle.get_slice(key).get_shape()) >= self._elements_to_map:
+            elements = math.prod(self.handle.get_slice(key).get_shape())
+            if elements >= self._elements_to_map:
                 # If the system refuses the mapping, the tensor is read like a small one.
                 with contextlib.suppress(RuntimeError, OSError), opened(self._path, mapped=True) as mapping:
                     return cast(Tensor, mapping.get_tensor(key))

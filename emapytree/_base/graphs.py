@@ -7,8 +7,9 @@ import torch
 
 from . import torch_private
 
-# A build of torch has one kind of accelerator.
-_BACKEND: Any = torch.xpu if getattr(torch.version, "xpu", None) and hasattr(torch.xpu, "graph") else torch.cuda
+# A build of torch has one kind of accelerator. Intel's records graphs as CUDA does, in the releases that have them.
+_HAS_XPU_GRAPHS = bool(getattr(torch.version, "xpu", None)) and hasattr(torch.xpu, "graph")
+_BACKEND: Any = torch.xpu if _HAS_XPU_GRAPHS else torch.cuda
 
 UPDATE_IN_GRAPH = (
     "ema.update() counts its steps in Python, so it cannot be part of a graph. Call it after the compiled step, or "
@@ -17,10 +18,12 @@ UPDATE_IN_GRAPH = (
 
 
 def is_capturing() -> bool:
+    """Whether the current stream is being recorded into a device graph. Asking does not start the device."""
     return _BACKEND.is_initialized() and _BACKEND.is_current_stream_capturing()  # type: ignore[no-any-return]
 
 
 def capture_error(action: str) -> RuntimeError:
+    """The refusal of an action, such as "update", during a capture."""
     return RuntimeError(
         f"Cannot {action} while a CUDA graph is being captured: the average counts its steps in Python, so every "
         f"replay would repeat this one step and its decay. Leave the average out of the capture, unattached, and "
@@ -29,7 +32,10 @@ def capture_error(action: str) -> RuntimeError:
 
 
 def refuse_first_view() -> None:
-    """A capture only records the casts that fill a view. An update would take the unset memory for edits."""
+    """Refuse to build a view during a capture.
+
+    The casts that fill it would be recorded and not run, and the next update would take its unset memory for edits.
+    """
     if is_capturing():
         raise RuntimeError(
             "Cannot build the averaged model while a CUDA graph is being captured: its weights would have no values "

@@ -1,4 +1,9 @@
-"""Finish a write that Ctrl-C, or a signal handler that exits, would leave half done."""
+"""Finish a write that Ctrl-C, or a signal handler that exits, would leave half done.
+
+An interrupt is any exception that is not an `Exception`: `KeyboardInterrupt`, or the `SystemExit` of a handler for
+SIGTERM. It can come between any two lines. Such a write is therefore made safe to repeat, and is repeated until it
+has finished. Only then does the interrupt go on.
+"""
 
 import threading
 from collections.abc import Callable
@@ -18,7 +23,10 @@ def despite_interrupts(action: Callable[..., object], *arguments: object) -> Non
 
 
 def start(thread: threading.Thread) -> None:
-    """`thread.start()`, which can turn an interrupt into an error about a lock, with the thread running."""
+    """Start a thread, and raise an interrupt that comes meanwhile as itself.
+
+    `Thread.start` can turn one into an error about a lock, although the thread is running.
+    """
     try:
         thread.start()
     except RuntimeError as error:
@@ -28,7 +36,7 @@ def start(thread: threading.Thread) -> None:
 
 
 def submit(pool: Executor, action: Callable[[], None]) -> Future[None] | None:
-    """None once Python has begun to exit, when it starts no thread."""
+    """`pool.submit(action)`, or None once Python has begun to exit and will start no more threads."""
     try:
         return pool.submit(action)
     except RuntimeError as error:
@@ -39,11 +47,13 @@ def submit(pool: Executor, action: Callable[[], None]) -> Future[None] | None:
 
 def finish_after(error: BaseException, action: Callable[..., object], *arguments: object) -> None:
     """If the error that ended a call of `action` was an interrupt, repeat that call until it returns."""
-    for _ in range(0 if isinstance(error, Exception) else _MOST_ATTEMPTS):
+    if isinstance(error, Exception):
+        return
+    for _ in range(_MOST_ATTEMPTS):
         try:
             action(*arguments)
-            break
+            return
         except Exception:
             raise
         except BaseException:
-            continue
+            continue  # This is another interrupt. The caller raises the first one.

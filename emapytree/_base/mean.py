@@ -21,22 +21,32 @@ def weighted_means(
     end, that carries a value exactly if it is the same in every source, as frozen weights and masks are.
     A source whose weight is zero is not read.
     """
-    # With the largest first, the weight so far is never zero.
-    order = sorted((index for index, weight in enumerate(weights) if weight), key=lambda index: -weights[index])
+    means = _running_means(keys, weights, read, precision, Tensor.lerp_)
+    # The quick lerp turns an infinity into NaN, so the few tensors that are not finite are done again with care.
+    if not_finite := [key for key in keys if not is_finite(means[key])]:
+        means |= _running_means(not_finite, weights, read, precision, _lerp_keeping_infinities)
+    return means
 
-    def means_by(move: Callable[[Tensor, Tensor, float], object], keys: list[str]) -> dict[str, Tensor]:
-        means = {key: _widened(tensor, precision) for key, tensor in zip(keys, read(order[0], keys))}
-        total = weights[order[0]]
-        for index in order[1:]:
-            total += weights[index]
-            for key, tensor in zip(keys, read(index, keys)):
-                for mean, piece in zip(_pieces(means[key]), _pieces(tensor)):
-                    move(mean, piece.to(mean.dtype), weights[index] / total)
-        return means
 
-    means = means_by(Tensor.lerp_, keys)
-    not_finite = [key for key in keys if not is_finite(means[key])]
-    return means | means_by(_lerp_keeping_infinities, not_finite) if not_finite else means
+def _running_means(
+    keys: list[str],
+    weights: Sequence[float],
+    read: Read,
+    precision: torch.dtype,
+    lerp: Callable[[Tensor, Tensor, float], object],
+) -> dict[str, Tensor]:
+    sources = [index for index, weight in enumerate(weights) if weight]
+    # Weights may be negative. With the largest first, the weight so far is never zero.
+    first, *others = sorted(sources, key=lambda index: -weights[index])
+    means = {key: _widened(tensor, precision) for key, tensor in zip(keys, read(first, keys))}
+    weight_so_far = weights[first]
+    for index in others:
+        weight_so_far += weights[index]
+        rate = weights[index] / weight_so_far
+        for key, tensor in zip(keys, read(index, keys)):
+            for mean, piece in zip(_pieces(means[key]), _pieces(tensor)):
+                lerp(mean, piece.to(mean.dtype), rate)
+    return means
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -54,4 +64,6 @@ def _widened(tensor: Tensor, precision: torch.dtype) -> Tensor:
 
 
 def _pieces(tensor: Tensor) -> Sequence[Tensor]:
-    return tensor.reshape(-1).split(_PIECE) if tensor.numel() > _PIECE else [tensor]
+    if tensor.numel() <= _PIECE:
+        return [tensor]
+    return tuple(tensor.reshape(-1).split(_PIECE))

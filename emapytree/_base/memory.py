@@ -1,6 +1,7 @@
 """Tensors as memory: finding where elements lie, and cutting without copying."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,41 +18,34 @@ def plain(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
+def castable(values: Tensor, target: Tensor) -> Tensor:
+    """The values for `target.copy_`. A copy that also casts does so on the device, and MPS has no float64."""
+    if target.is_cpu and values.is_mps:
+        return values.cpu()
+    return values
+
+
+# Where one tensor lies.
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether a tensor shows its memory: a storage, an offset and strides."""
-    return (
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and not isinstance(tensor, LAZY)
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized)
-        and has_storage(tensor)
-    )
-
-
-def same_storage(first: Tensor, second: Tensor) -> bool:
-    return is_dense(first) and is_dense(second) and storage_id(first) == storage_id(second)
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or isinstance(tensor, LAZY):
+        return False
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    return has_storage(tensor)
 
 
 def start(tensor: Tensor) -> tuple[str, int]:
     """The address space that a tensor lies in, and the byte at which it starts there.
 
-    Only on the CPU and CUDA is `data_ptr()` known to be an address. MPS gives a handle, and lazy backends 0.
+    Only on the CPU and CUDA is `data_ptr()` known to be an address: MPS gives a handle, and lazy backends give 0. So
+    on other devices each storage counts as an address space of its own.
     """
     if tensor.is_cpu or tensor.is_cuda:
         return str(tensor.device), tensor.data_ptr()
     return f"storage {storage_id(tensor)}", int(tensor.storage_offset()) * tensor.element_size()
-
-
-def identity(tensor: Tensor) -> Hashable:
-    """Equal for two tensors that show the same elements the same way, such as `p` and `p.detach()`."""
-    if tensor.is_meta or not tensor.numel() or not tensor.untyped_storage().nbytes():
-        return id(tensor)
-    return start(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
-
-
-def castable(values: Tensor, target: Tensor) -> Tensor:
-    """The values for `target.copy_`. A copy that also casts does so on the device, and MPS has no float64."""
-    return values.cpu() if target.is_cpu and values.is_mps else values
 
 
 def extent(tensor: Tensor) -> int:
@@ -63,15 +57,85 @@ def extent(tensor: Tensor) -> int:
 
 def is_backed(tensor: Tensor) -> bool:
     """False if the storage was freed or shrunk. torch does not check, and would read out of bounds."""
-    needed = (tensor.storage_offset() + extent(tensor)) * tensor.element_size()
-    return needed <= tensor.untyped_storage().nbytes() or not tensor.numel()
+    bytes_needed = (tensor.storage_offset() + extent(tensor)) * tensor.element_size()
+    return bytes_needed <= tensor.untyped_storage().nbytes() or not tensor.numel()
+
+
+def repeats_itself(tensor: Tensor) -> bool:
+    """Whether several of a tensor's entries are one element of memory, as after `expand` or `unfold`."""
+    if extent(tensor) < tensor.numel():
+        return True
+    return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+# Whether tensors share memory.
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for two tensors that show the same elements the same way, such as `p` and `p.detach()`."""
+    has_no_address = tensor.is_meta or not tensor.numel() or not tensor.untyped_storage().nbytes()
+    if has_no_address:
+        return id(tensor)
+    return start(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def same_storage(first: Tensor, second: Tensor) -> bool:
+    return is_dense(first) and is_dense(second) and storage_id(first) == storage_id(second)
+
+
+class _Span(NamedTuple):
+    """The bytes from a tensor's first element to its last. Spans sort by their addresses."""
+
+    space: str
+    begin: int
+    end: int
+    in_first_group: bool
+    label: str
+
+
+def find_overlap(
+    first: Iterable[tuple[str, Tensor]], second: Iterable[tuple[str, Tensor]], *, within_first: bool = False
+) -> tuple[str, str] | None:
+    """The labels of a tensor of each group whose address ranges meet, or None if there are none.
+
+    With `within_first`, two tensors of the first group count as well. The one with the lower address is named first.
+    """
+    spans = _spans(first, in_first_group=True) + _spans(second, in_first_group=False)
+    # Going up through the addresses, a span meets an earlier one exactly if it meets the one that reaches furthest.
+    furthest: dict[tuple[str, bool], _Span] = {}
+    for span in sorted(spans):
+        of_own_group = furthest.get((span.space, span.in_first_group))
+        of_other_group = furthest.get((span.space, not span.in_first_group))
+        rivals = [of_other_group]
+        if within_first and span.in_first_group:
+            rivals.append(of_own_group)
+        for rival in rivals:
+            if rival is not None and span.begin < rival.end:
+                return rival.label, span.label
+        if of_own_group is None or span.end >= of_own_group.end:
+            furthest[span.space, span.in_first_group] = span
+    return None
+
+
+def _spans(labelled: Iterable[tuple[str, Tensor]], in_first_group: bool) -> list[_Span]:
+    spans = []
+    for label, tensor in labelled:
+        if tensor.numel():
+            space, begin = start(tensor)
+            end = begin + extent(tensor) * tensor.element_size()
+            spans.append(_Span(space, begin, end, in_first_group, label))
+    return spans
+
+
+# Going through several tensors of one shape together.
 
 
 def in_memory_order(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Permute tensors of one shape alike, so that the first is traversed in the order of its memory."""
-    if tensors[0].is_contiguous():
+    leader = tensors[0]
+    if leader.is_contiguous():
         return tensors
-    order = sorted(range(tensors[0].dim()), key=tensors[0].stride, reverse=True)
+    order = sorted(range(leader.dim()), key=leader.stride, reverse=True)
     return [tensor.permute(order) for tensor in tensors]
 
 
@@ -87,46 +151,10 @@ def pieces(tensors: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:
     if count <= limit:
         yield tensors
         return
-    rows = limit // (count // len(tensors[0]))
-    for parts in zip(*(tensor.split(rows) if rows else tensor.unbind() for tensor in tensors)):
-        yield from pieces(parts, limit)
-
-
-def repeats_itself(tensor: Tensor) -> bool:
-    return extent(tensor) < tensor.numel() or any(
-        size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride())
-    )
-
-
-def any_overlap(first: Iterable[Tensor], second: Iterable[Tensor]) -> bool:
-    """Whether the address range of a tensor in one group meets that of a tensor in the other."""
-    spans = sorted((*_span(t), side) for side, group in enumerate((first, second)) for t in group if t.numel())
-    reach: dict[tuple[str, int], int] = {}
-    for space, begin, end, side in spans:
-        if begin < reach.get((space, 1 - side), 0):
-            return True
-        reach[space, side] = max(end, reach.get((space, side), 0))
-    return False
-
-
-def _span(tensor: Tensor) -> tuple[str, int, int]:
-    space, first = start(tensor)
-    return space, first, first + extent(tensor) * tensor.element_size()
-
-
-def find_overlap(written: Iterable[tuple[str, Tensor]], read: Iterable[tuple[str, Tensor]]) -> tuple[str, str] | None:
-    """The labels of a written tensor and of any other whose address range meets its own."""
-    spans = sorted(
-        (*_span(t), is_written, label)
-        for is_written, group in ((True, written), (False, read))
-        for label, t in group
-        if t.numel()
-    )
-    furthest: dict[tuple[str, bool], tuple[int, str]] = {}
-    for space, begin, end, is_written, label in spans:
-        for kind in {True, not is_written}:
-            reach, other = furthest.get((space, kind), (0, ""))
-            if begin < reach:
-                return other, label
-        furthest[space, is_written] = max(furthest.get((space, is_written), (0, "")), (end, label))
-    return None
+    row_size = count // len(tensors[0])
+    if row_size <= limit:
+        parts = [tensor.split(limit // row_size) for tensor in tensors]
+    else:  # Even one row is too large, so each row is cut in turn.
+        parts = [tensor.unbind() for tensor in tensors]
+    for matching in zip(*parts):
+        yield from pieces(matching, limit)

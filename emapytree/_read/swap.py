@@ -174,7 +174,7 @@ class Swap:
             (path, leaves.as_tensor(path, leaf)) for path, leaf, _ in self._targets.stored if leaves.has_memory(leaf)
         ]
         theirs = [(path, leaves.as_tensor(path, leaf)) for path, leaf in walk.leaves.items() if leaves.has_memory(leaf)]
-        return memory.any_overlap([tensor for _, tensor in mine], [tensor for _, tensor in theirs])
+        return memory.find_overlap(mine, theirs) is not None
 
 
 def _put_back(path: str, leaf: Any, found: Any, original: Tensor, values: Tensor, may_resize: bool) -> bool:

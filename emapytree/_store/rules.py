@@ -1,4 +1,8 @@
-"""Which rule the user gave each leaf."""
+"""Which rule the user gave each leaf.
+
+At an update, a leaf with the rule "average" is averaged, one with "copy" takes the live value, and one with "keep" is
+left alone. A leaf with "share" is not stored at all: the averaged model uses the live one.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -10,6 +14,7 @@ RULES = ("average", "copy", "keep", "share")
 
 
 def checked_rules(rules: Any) -> dict[str, str]:
+    """The argument `rules` as a plain dict from globs to rules."""
     if rules is None:
         return {}
     if not isinstance(rules, Mapping) or not all(isinstance(glob, str) for glob in rules):
@@ -21,6 +26,7 @@ def checked_rules(rules: Any) -> dict[str, str]:
 
 
 def check_all_match(rules: Mapping[str, str], paths: Collection[str]) -> None:
+    """Refuse a glob that matches no path, since that is probably a typing mistake."""
     for glob in rules:
         if glob not in paths and not any(fnmatchcase(path, glob) for path in paths):
             raise ValueError(
@@ -30,22 +36,33 @@ def check_all_match(rules: Mapping[str, str], paths: Collection[str]) -> None:
 
 
 class Matcher:
-    """Finds the first glob that matches a path. Plain names are looked up, so one for each leaf costs linear time."""
+    """Finds the first glob that matches a path.
+
+    A glob that is the path itself is looked up and not searched for, so that a rule for each leaf costs linear time.
+    """
 
     def __init__(self, rules: Mapping[str, str]) -> None:
-        self._rules = list(rules.values())
-        self._names = {glob: index for index, glob in enumerate(rules)}
-        self._patterns = [(index, glob) for glob, index in self._names.items() if not set(glob).isdisjoint("*?[")]
+        self._rules = rules
+        self._order = {glob: index for index, glob in enumerate(rules)}
+        self._with_wildcards = [glob for glob in rules if any(wildcard in glob for wildcard in "*?[")]
 
     def choose(self, paths: Sequence[str]) -> str | None:
         """The rule given for one tensor, which has several paths if it is tied. None if no glob matches."""
-        given = {}
-        for path in paths if self._rules else ():
-            last = self._names.get(path, len(self._rules))
-            first = next((index for index, glob in self._patterns if index < last and fnmatchcase(path, glob)), last)
-            if first < len(self._rules):
-                given[self._rules[first]] = path
-        if len(given) > 1:
-            conflict = " and ".join(f"{name(path)} is {rule!r}" for rule, path in given.items())
+        path_by_rule = {}
+        for path in paths:
+            glob = self._first_match(path)
+            if glob is not None:
+                path_by_rule[self._rules[glob]] = path
+        if len(path_by_rule) > 1:
+            conflict = " and ".join(f"{name(path)} is {rule!r}" for rule, path in path_by_rule.items())
             raise ValueError(f"In rules, {conflict}, but they are one tied tensor. Give them the same rule.")
-        return next(iter(given), None)
+        return next(iter(path_by_rule), None)
+
+    def _first_match(self, path: str) -> str | None:
+        is_named = path in self._rules
+        for glob in self._with_wildcards:
+            if is_named and self._order[path] <= self._order[glob]:
+                break
+            if fnmatchcase(path, glob):
+                return glob
+        return path if is_named else None
