@@ -51,9 +51,14 @@ class Sharding(NamedTuple):
         return whole.to(shard.device)
 
     def cut(self, whole: Tensor) -> Tensor:
-        from torch.distributed.tensor import distribute_tensor
+        """This rank's shard of a tensor that it has whole. No other rank takes part."""
+        from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-        return local(distribute_tensor(whole.detach(), self.mesh, self.placements, src_data_rank=None))
+        if torch.__version__ >= "2.7":
+            return local(distribute_tensor(whole.detach(), self.mesh, self.placements, src_data_rank=None))
+        # Here `distribute_tensor` always scatters from the first rank. Sharding a replica sends nothing.
+        replica = DTensor.from_local(whole.detach(), self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
+        return local(replica.redistribute(placements=self.placements))
 
     def groups(self) -> list[Group]:
         return [(group, torch.device(self.mesh.device_type)) for group in self.mesh.get_all_groups()]
