@@ -3,8 +3,9 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 CORE := numbers schedules ema tree plan view swap checkpoint properties
 HEAVY := $(CURDIR)/.venv/integrations
+VERSIONS := tests/integrations/versions
 
-.PHONY: test test-integrations test-simulated test-cuda test-oldest demo bench gpu lint notebooks
+.PHONY: test test-integrations test-versions test-simulated test-cuda test-oldest demo bench gpu lint notebooks
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
@@ -12,6 +13,19 @@ test: .venv/dev
 # Heavy third parties, kept apart so that `make test` never sees them. DeepSpeed needs g++.
 test-integrations: .venv/integrations/installed
 	PYTHONPATH="$(HEAVY)" PATH="$(HEAVY)/bin:$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest tests/integrations $(ARGS)
+	$(MAKE) test-versions
+
+# The callbacks and the stand-in for diffusers, on each set of older packages, two sets at a time.
+test-versions: .venv/dev
+	$(MAKE) --jobs 2 $(addprefix test-versions-,lower-bounds middle lightning-1)
+
+test-versions-%: TESTS = $(patsubst %,tests/test_%.py,lightning huggingface callbacks_choosing compat_emamodel) \
+	-k "not pytorch_lightning and not layers_that_act"
+test-versions-lightning-1: TESTS = tests/test_lightning.py -k pytorch_lightning
+# The plugins of the newer packages would not load. transformers 4.46 cannot resume under torch's `weights_only`.
+test-versions-%: .venv/versions/%/installed
+	PYTHONPATH="$(CURDIR)/$(<D)" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 OMP_NUM_THREADS=1 \
+		$(BIN)/pytest --quiet --disable-warnings $(TESTS) $(ARGS)
 
 test-simulated: .venv/dev
 	$(BIN)/pytest --numprocesses 2 tests/simulated $(ARGS)
@@ -20,11 +34,11 @@ test-cuda: .venv/dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
 	$(BIN)/pytest tests/test_cuda.py $(ARGS)
 
-# The lower bounds of pyproject.toml. Needs Python 3.10 to 3.12, as in PYTHON=python3.10.
+# The lower bounds of pyproject.toml. Needs Python 3.10 or 3.11, as in PYTHON=python3.10.
 test-oldest:
 	$(PYTHON) -m venv .venv/oldest
-	.venv/oldest/bin/pip install --quiet torch==2.5.1 optree==0.13.0 numpy==1.26.4 numba==0.60.0 \
-		safetensors==0.8.0 tqdm pytest hypothesis
+	.venv/oldest/bin/pip install --quiet --requirement $(VERSIONS)/oldest-torch.txt
+	.venv/oldest/bin/pip install --quiet --no-deps timm==1.0.32
 	.venv/oldest/bin/python -m pytest $(CORE:%=tests/test_%.py) \
 		$(patsubst %,tests/internals/test_%.py,kernels overlap torch_private) $(ARGS)
 
@@ -58,6 +72,12 @@ $(BIN)/python:
 .venv/integrations/installed: $(wildcard tests/integrations/requirements-*.txt) | .venv/dev
 	rm -rf "$(HEAVY)"
 	$(PIP) --no-deps --target "$(HEAVY)" $(addprefix --requirement ,$^)
+	touch $@
+
+.PRECIOUS: .venv/versions/%/installed
+.venv/versions/%/installed: $(VERSIONS)/%.txt | .venv/dev
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D) --requirement $<
 	touch $@
 
 .venv/dev: pyproject.toml constraints.txt requirements-dev.txt | $(BIN)/python

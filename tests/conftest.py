@@ -1,14 +1,17 @@
 import contextlib
+import importlib.metadata
 import os
 import sys
 
 import pytest
 import torch
+from packaging.version import Version
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=4")
-os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+if sys.platform != "win32":  # There, gloo finds the interface from the host's name.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
 
 with contextlib.suppress(ImportError):  # `make gpu` needs nothing but pytest.
     from hypothesis import HealthCheck, settings
@@ -34,3 +37,7 @@ def kernel(request, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    for marker in item.iter_markers("since"):
+        package, version, reason = marker.args
+        if Version(importlib.metadata.version(package)).release < Version(version).release:
+            pytest.skip(f"before {version}, {package} {reason}")

@@ -91,7 +91,9 @@ def refused(ema, error, match):
 
 def python(code, *arguments, timeout=240, **environment):
     """Run code in a fresh process, and return what it printed."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), **environment}
+    # What is already on the path stays there, so that the process finds the same versions of packages.
+    folders = filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(folders), **environment}
     command = [sys.executable, "-c", code, *map(str, arguments)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
     assert result.returncode == 0, result.stderr[-4000:]

@@ -150,6 +150,7 @@ class TrainerRun:
         defaults = {"num_train_epochs": epochs, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 5}
         defaults |= {"learning_rate": 0.03, "lr_scheduler_type": "constant", **schedule}
         defaults |= {"metric_for_best_model": "loss" if sets == 1 else "0_loss"}
+        defaults |= {"load_best_model_at_end": bool(patience)}  # Older versions stop early only with it.
         quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
         arguments = transformers.TrainingArguments(str(folder), **{**defaults, **quiet, **options})
         evaluation = rows(X) if sets == 1 else {str(index): rows(X + index) for index in range(sets)}
@@ -500,6 +501,7 @@ def test_swa_is_the_plain_mean_and_resumes_exactly(kind, options, steps, tmp_pat
         same(again.ema, callback.ema)
 
 
+@pytest.mark.since("transformers", "4.57", "miscounts epochs that end within an accumulation")
 def test_the_trainer_resumes_within_an_epoch_and_counts_accumulated_steps(tmp_path):
     def run(name):
         callback = huggingface.EMACallback(schedule=schedules.Uniform(), update_every="epoch", update_after_step=0.5)
@@ -519,6 +521,7 @@ def test_lightning_samples_whole_epochs_under_accumulation_and_limits(tmp_path):
     close(callback.ema.weights(), mean_of(run, [2, 4, 6]))
 
 
+@pytest.mark.since("lightning", "2.6", "has no WeightAveraging")
 def test_epochs_agree_with_lightnings_own_averaging(tmp_path):
     class ByEpoch(pl.callbacks.WeightAveraging):
         def should_update(self, step_idx=None, epoch_idx=None):
@@ -538,7 +541,9 @@ def test_data_without_a_length_has_epochs_but_no_share_of_them(kind, tmp_path):
 
     whole, callback = run("whole")
     close(callback.ema.weights(), mean_of(whole, [5, 10, 15]))
-    same(run("resumed", whole.checkpoint(5))[1].ema, callback.ema)
+    # Resumed where such data ran out, the Trainer of transformers 4 stops.
+    if kind is LightningRun or not transformers.__version__.startswith("4."):
+        same(run("resumed", whole.checkpoint(5))[1].ema, callback.ema)
     with pytest.raises(ValueError, match="does not know how many steps an epoch has"):
         run("refused", update_after_step=0.5)
 

@@ -198,6 +198,7 @@ def unet():
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(("writer", "reader"), [(EMAModel, Original), (Original, EMAModel), (EMAModel, EMAModel)])
+@pytest.mark.since("diffusers", "0.32", "loses the settings and the step in from_pretrained")
 def test_folders_cross(writer, reader, tmp_path):
     model = unet()
     options = {"decay": 0.9, "use_ema_warmup": True, "power": 0.75, "update_after_step": 1}

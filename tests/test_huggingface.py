@@ -1,3 +1,4 @@
+import contextlib
 import pickle
 import weakref
 from pathlib import Path
@@ -19,7 +20,8 @@ import layers
 from helpers import Reference, close, copied, net, run, same, started
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
-TOKENS = torch.randint(32, (20, 6), generator=torch.Generator().manual_seed(0))
+# Whole accumulations, since the versions of the Trainer treat a remainder differently.
+TOKENS = torch.randint(32, (24, 6), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
@@ -43,6 +45,7 @@ def gpt():
 def trainer(folder, model=None, callbacks=(), kind=Trainer, **options):
     defaults = {"num_train_epochs": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
     quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "learning_rate": 0.05, "save_steps": 2}
+    defaults["label_names"] = ["labels"]  # Older versions do not find them in a PEFT model.
     arguments = TrainingArguments(str(folder), **{**defaults, **quiet, **options})
     return kind(model or gpt(), arguments, train_dataset=DATA, eval_dataset=DATA[:8], callbacks=list(callbacks))
 
@@ -102,7 +105,7 @@ def test_the_best_model_comes_with_its_own_average(tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
     ours = trainer(tmp_path, None, [ema], **options)
     ours.train()
-    assert ema.ema.step == ours.state.best_global_step < 6
+    assert ema.ema.step == int(ours.state.best_model_checkpoint.rpartition("-")[2]) < 6
     assert ours.evaluate()["eval_loss"] == ours.state.best_metric
 
 
@@ -146,6 +149,18 @@ def test_a_shipped_adapter_is_an_ordinary_one(tmp_path):
     assert trainer(tmp_path, loaded).evaluate()["eval_loss"] == ours.evaluate()["eval_loss"]
 
 
+@contextlib.contextmanager
+def mock_hub():
+    """The Hub as the Trainer sees it: through `hf_api()`, or in older versions through two functions."""
+    hub = mock.MagicMock()
+    names = {"hf_api": lambda: hub, "create_repo": hub.create_repo, "upload_folder": hub.upload_folder}
+    with (
+        mock.patch.multiple("transformers.trainer", create=True, **names),
+        mock.patch.object(Trainer, "create_model_card"),
+    ):
+        yield hub
+
+
 def test_every_push_to_the_hub_has_the_average(tmp_path):
     pushed = []
 
@@ -154,8 +169,8 @@ def test_every_push_to_the_hub_has_the_average(tmp_path):
         same(pushed[-1], {key: ema.ema.weights()[key] for key in pushed[-1]})
         return mock.Mock()
 
-    with mock.patch("transformers.trainer.hf_api") as hub, mock.patch.object(Trainer, "create_model_card"):
-        hub().upload_folder = upload_folder
+    with mock_hub() as hub:
+        hub.upload_folder.side_effect = upload_folder
         ours = trainer(tmp_path, None, [ema := callback(save_average=True)], push_to_hub=True)
         ours.train()
         ours.push_to_hub()
@@ -234,6 +249,7 @@ def test_a_subclass_may_take_other_arguments(tmp_path):
     same(saved(tmp_path / "shipped"), ema.ema.weights())
 
 
+@pytest.mark.since("transformers", "5", "writes no checkpoint for SIGTERM")
 def test_the_checkpoint_for_sigterm_has_the_last_update(tmp_path):
     class Signal(TrainerCallback):
         def on_optimizer_step(self, args, state, control, **kwargs):
@@ -341,7 +357,7 @@ def test_checkpoints_of_the_model_alone_are_shipped_ones(tmp_path):
 
 
 def test_pushing_raw_what_was_scored_on_its_average_warns(tmp_path):
-    with mock.patch("transformers.trainer.hf_api"), mock.patch.object(Trainer, "create_model_card"):
+    with mock_hub():
         ours = trainer(tmp_path, None, [callback()], push_to_hub=True, eval_strategy="steps", eval_steps=2)
         with pytest.raises(UserWarning, match="saved with its raw weights"):
             ours.train()

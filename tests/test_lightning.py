@@ -1,10 +1,13 @@
 import functools
 import importlib
 import inspect
+import os
+import sys
 import warnings
 
 import pytest
 import torch
+from packaging.version import Version
 from safetensors.torch import load_model, save_model
 from torch import nn
 from torch.utils.data import DataLoader
@@ -89,7 +92,12 @@ def recorder(pl):
         ({}, {}, 10),
         ({}, {"accumulate_grad_batches": 4}, 3),
         ({"manual": True}, {}, 6),
-        ({"late": True}, {"precision": "bf16-true"}, 10),
+        pytest.param(
+            {"late": True},
+            {"precision": "bf16-true"},
+            10,
+            marks=pytest.mark.since("pytorch-lightning", "2.1", "has no configure_model"),
+        ),
     ],
 )
 def test_one_update_per_step_in_which_an_optimizer_stepped(pl, model, options, updates):
@@ -169,6 +177,8 @@ def test_a_saver_that_drops_the_average_is_reported_before_training(pl, tmp_path
     [("ddp_spawn", False, True), ("ddp_fork", False, True), ("ddp_spawn", True, False), ("ddp", False, False)],
 )
 def test_an_average_that_would_end_with_the_workers_is_reported(pl, strategy, saved, lost, recwarn):
+    if strategy == "ddp_fork" and not hasattr(os, "fork"):
+        pytest.skip("needs fork")
     run, callback = trainer(pl, devices=2, strategy=strategy, enable_checkpointing=saved)
     callback.on_fit_start(run, module(pl))
     assert any("worker processes" in str(warning.message) for warning in recwarn) == lost
@@ -178,7 +188,7 @@ def test_resuming_within_an_epoch_is_bit_exact(pl, tmp_path):
     saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=7, save_top_k=-1)
     run, whole = trainer(pl, saver, max_epochs=2, enable_checkpointing=True)
     run.fit(module(pl), data())
-    run, resumed = trainer(pl, max_epochs=2)
+    run, resumed = trainer(pl, max_epochs=2, max_steps=20)  # Older versions repeat a batch.
     run.fit(module(pl), data(), ckpt_path=tmp_path / "step=7.ckpt")
     same(resumed.ema, whole.ema)
 
@@ -187,11 +197,47 @@ def test_validating_a_checkpoint_without_a_fit_uses_its_average(pl, tmp_path):
     run, callback = trainer(pl)
     run.fit(module(pl), data())
     run.save_checkpoint(tmp_path / "last.ckpt")
-    model = module(pl, late=True)
+    model = module(pl, late=hasattr(pl.LightningModule, "configure_model"))
     trainer(pl)[0].validate(model, data(1), ckpt_path=tmp_path / "last.ckpt")
     same(model.seen[0], callback.ema.weights())
     with pytest.warns(UserWarning, match="no average yet"):
         trainer(pl)[0].validate(model, data(1))
+
+
+@pytest.mark.parametrize("save_average", [False, True])
+def test_the_best_checkpoint_is_evaluated_with_its_average(pl, save_average, tmp_path):
+    class Other(pl.Callback):
+        loads = 0
+
+        def state_dict(self):
+            return {"some": "state"}
+
+        def load_state_dict(self, state):
+            self.loads += 1
+
+    model, saver = module(pl), pl.callbacks.ModelCheckpoint(tmp_path, monitor="epochs")
+    model.on_validation_epoch_end = lambda: model.log("epochs", float(model.current_epoch))
+    callback = EMACallback(schedule=0.5, save_average=save_average)
+    run, _ = trainer(pl, saver, other := Other(), ema=callback, max_epochs=2, enable_checkpointing=True)
+    run.fit(model, data(), data(1))
+    best, last = model.seen
+    for evaluate in (run.test, run.validate, run.predict):
+        evaluate(model, data(1), ckpt_path="best")
+        same(model.seen[-1], best)
+        same(callback.ema.weights(), best)
+    assert callback.ema.step == 10
+    assert not torch.equal(best["net.weight"], last["net.weight"])
+    assert not torch.equal(best["net.weight"], model.net.weight)  # The model has that checkpoint's raw weights.
+    assert other.loads == (3 if Version(pl.__version__) >= Version("2.5") else 0)
+
+
+@pytest.mark.parametrize(("version", "compare", "needed"), [("1.8.6", False, "1.9"), ("2.1.4", True, "2.2")])
+def test_a_version_that_is_too_old_is_refused_by_name(pl, version, compare, needed, monkeypatch):
+    package = pl.__name__.partition(".")[0]
+    monkeypatch.setattr(f"{package}.__version__", version)
+    run, _ = trainer(pl, ema=EMACallback(compare=compare))
+    with pytest.raises(RuntimeError, match=f"of {package} {version}, but .* needs {needed} or later"):
+        run.fit(module(pl), data())
 
 
 @pytest.mark.parametrize("weights_only", [False, True])
@@ -243,26 +289,27 @@ def shipping(**options):
 @pytest.mark.parametrize("submodule", ["", "net"])
 def test_a_shipped_checkpoint_loads_as_the_average_and_resumes_with_the_raw_weights(pl, submodule, tmp_path):
     savers = [
-        pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=10, save_top_k=-1),
-        pl.callbacks.ModelCheckpoint(tmp_path, "weights", save_weights_only=True, enable_version_counter=False),
+        pl.callbacks.ModelCheckpoint(str(tmp_path), "{step}", every_n_train_steps=10, save_top_k=-1),
+        pl.callbacks.ModelCheckpoint(str(tmp_path), "{epoch}", save_weights_only=True),
     ]
     model = module(pl)
     run, whole = trainer(pl, *savers, ema=shipping(submodule=submodule), max_epochs=2, enable_checkpointing=True)
     run.fit(model, data(), data(1))
     assert not torch.equal(model.seen[-1]["net.weight"], model.net.weight)
-    for file in ("step=20.ckpt", "weights.ckpt"):
+    for file in ("step=20.ckpt", "epoch=1.ckpt"):
         same(type(model).load_from_checkpoint(tmp_path / file), model.seen[-1])
     same(averaged_weights(tmp_path / "step=20.ckpt"), model.seen[-1])
+    length = {"max_epochs": 2, "max_steps": 20}  # Older versions repeat a batch.
     for save_average in (True, False):
         resumed = EMACallback(schedule=0.5, save_average=save_average, submodule=submodule)
-        trainer(pl, ema=resumed, max_epochs=2)[0].fit(again := module(pl), data(), ckpt_path=tmp_path / "step=10.ckpt")
+        trainer(pl, ema=resumed, **length)[0].fit(again := module(pl), data(), ckpt_path=tmp_path / "step=10.ckpt")
         same(again, model)
         same(resumed.ema, whole.ema)
     with pytest.warns(UserWarning, match="no average in it"):
-        other = trainer(pl, ema=shipping(name="renamed"), max_epochs=2)[0]
+        other = trainer(pl, ema=shipping(name="renamed"), **length)[0]
         other.fit(again := module(pl), data(), ckpt_path=tmp_path / "step=10.ckpt")
     same(again, model)
-    run.test(model, data(1), ckpt_path=tmp_path / "weights.ckpt")
+    run.test(model, data(1), ckpt_path=tmp_path / "epoch=1.ckpt")
     same(model.seen[-1], model.seen[-2])
 
 
@@ -352,7 +399,12 @@ def test_averaging_goes_on_after_the_optimizers_are_replaced(lightning, how, tmp
     close(callback.ema.weights(), reference.values)
 
 
-@pytest.mark.parametrize("finder", ["LearningRateFinder", "BatchSizeFinder"])
+trains_after_its_search = pytest.mark.since("lightning", "2.5", "does not train after a LearningRateFinder")
+
+
+@pytest.mark.parametrize(
+    "finder", [pytest.param("LearningRateFinder", marks=trains_after_its_search), "BatchSizeFinder"]
+)
 def test_a_finder_is_neither_averaged_nor_reported(lightning, finder, tmp_path):
     model, reference = module(lightning), recorder(lightning)
     model.lr, model.batch_size, model.train_dataloader, model.val_dataloader = 0.05, 2, data, data
@@ -364,6 +416,7 @@ def test_a_finder_is_neither_averaged_nor_reported(lightning, finder, tmp_path):
     close(callback.ema.weights(), reference.values)
 
 
+@pytest.mark.since("lightning", "2.6", "has no WeightAveraging")
 def test_a_run_of_lightnings_own_averaging_is_taken_over(lightning, tmp_path):
     theirs = functools.partial(lightning.callbacks.EMAWeightAveraging, decay=0.5)
     saver = lightning.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
@@ -441,6 +494,7 @@ def two_processes(folder):
     run.fit(module(pl), data(), data(2))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded torch")
 def test_two_ddp_processes_hold_the_same_average(tmp_path):
     python("import sys, test_lightning; test_lightning.two_processes(sys.argv[1])", tmp_path, MASTER_ADDR="127.0.0.1")
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))

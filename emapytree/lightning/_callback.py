@@ -16,7 +16,7 @@ from .. import EMAPytree, integration
 from ..checkpoints._lightning import MARK, key_of_state, saved_states
 from ..integration import path_of_key, warn
 from ..schedules import Schedule
-from . import _comparing
+from . import _comparing, _versions
 
 # Each package's Trainer accepts only subclasses of its own Callback.
 _BASES: Any = [
@@ -94,6 +94,8 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
     # Starting.
 
     def setup(self, trainer: Any, module: nn.Module, stage: str) -> None:
+        _versions.check(trainer, self.compare)
+        _versions.restore_for_evaluations(trainer, _callbacks)
         self._restored = self._prepared = self._had_states = False
         self._others = ()
         if sum(other.state_key == self.state_key for other in _callbacks(trainer)) > 1:
@@ -249,6 +251,9 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
+
+    def on_predict_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        """Version 1.9 passes one more argument, which the inherited hook refuses if the other package is newer."""
 
     def on_exception(self, trainer: Any, module: nn.Module, exception: BaseException) -> None:
         self._evaluation.close()
