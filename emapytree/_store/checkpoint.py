@@ -1,4 +1,8 @@
-"""A store and its clock as a flat dict of tensors. docs/checkpoints.md describes the format."""
+"""A store and its clock as a flat dict of tensors, called a state. docs/checkpoints.md describes the format.
+
+`save` makes a state. `check` makes sure that a state fits a store, and gives the writes that would load it. Nothing
+here writes to an average, so a state that is refused has changed nothing.
+"""
 
 import contextlib
 import json
@@ -21,31 +25,51 @@ from .store import Slot, Store
 
 FORMAT_VERSION = 1
 SETTINGS_BYTES = 2048  # Fixed, because torch.distributed.checkpoint loads into tensors of the same shape.
+_LONGEST_SETTING = 160
 _SAME_MODEL = "Load it into an average of the same model, built with the same rules."
+
+# For `Store.write`: a slot, which of its tensors is meant, and the values.
+Write = tuple[Slot, int, Tensor]
+
+
+# Keys. That of "head.weight" is "average/head/weight", and that of its second average "average1/head/weight".
 
 
 def key(path: str, index: int = 0) -> str:
-    # torch's tools read a dot in a key as a step into a submodule.
-    return f"average{index or ''}/" + path.replace("%", "%25").replace("/", "%2F").replace(".", "/")
+    """The key of one of a path's averages. It has no dot, which torch's tools would read as a step into a submodule."""
+    escaped = path.replace("%", "%25").replace("/", "%2F")
+    return f"average{index or ''}/" + escaped.replace(".", "/")
 
 
 def part(slot: Slot) -> str:
-    """What follows the key of a shard that is a plain tensor. No rank can then take another's for its own."""
-    which = slot.spec.sharding.part if slot.spec.sharding else ""
-    return which and f"%{which}"
+    """What follows the key of a shard that is a plain tensor, such as "%[0:512]". For any other leaf, nothing.
+
+    With it, no rank can take another's shard for its own.
+    """
+    layout = slot.spec.sharding
+    if layout and layout.part:
+        return f"%{layout.part}"
+    return ""
 
 
 def whole_key(key: str) -> str:
+    """A key without its `part`."""
     return key.partition("%[")[0]
 
 
 def parse(key: str) -> tuple[int, str]:
-    """The inverse of `key`."""
-    head, _, path = whole_key(key).partition("/")
-    return int(head.removeprefix("average") or 0), path.replace("/", ".").replace("%2F", "/").replace("%25", "%")
+    """The index and the path from which a key was made."""
+    head, _, escaped = whole_key(key).partition("/")
+    index = int(head.removeprefix("average") or 0)
+    path = escaped.replace("/", ".").replace("%2F", "/").replace("%25", "%")
+    return index, path
+
+
+# Text, which a state can hold only as a tensor.
 
 
 def pack(text: str, size: int) -> Tensor:
+    """The bytes of a text, padded with spaces to `size`."""
     return torch.tensor(list(text.encode().ljust(size)), dtype=torch.uint8, device="cpu")
 
 
@@ -54,25 +78,35 @@ def unpack(tensor: Tensor) -> str:
 
 
 def _shortened(settings: Mapping[str, str]) -> dict[str, str]:
-    plain = {setting: text.encode("ascii", "replace").decode() for setting, text in settings.items()}
-    return {
-        setting: text if len(text) <= 160 else f"{text[:140]}...{zlib.crc32(text.encode()):08x}"
-        for setting, text in plain.items()
-    }
+    """The settings as they are recorded. A long one is cut, and ends in a checksum so that a change still shows."""
+    shortened = {}
+    for setting, text in settings.items():
+        text = text.encode("ascii", "replace").decode()
+        if len(text) > _LONGEST_SETTING:
+            text = f"{text[:140]}...{zlib.crc32(text.encode()):08x}"
+        shortened[setting] = text
+    return shortened
+
+
+# Saving.
 
 
 @torch.inference_mode(False)
 def save(store: Store, clock: Clock, settings: Mapping[str, str]) -> dict[str, Tensor]:
+    """The state. Its averages are the store's own memory where that is contiguous, so a load in place reaches them."""
     state = {counter: clock.as_tensor(counter) for counter in COUNTERS}
     state["format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
     recorded = _shortened(settings)
-    if clock.mean_step is not None:  # With a key of its own, torch.distributed.checkpoint would refuse older states.
+    if clock.mean_step is not None:
+        # If this had a key of its own, torch.distributed.checkpoint would refuse older states for lacking it.
         recorded["mean_step"] = repr(clock.mean_step)
     state["settings"] = pack(json.dumps(recorded), SETTINGS_BYTES)
+
     copies = []
     for slot in store.slots:
         for index, tensor in enumerate(slot.tensors):
-            exported = state[key(slot.paths[0], index) + part(slot)] = slot.exported(index)
+            exported = slot.exported(index)
+            state[key(slot.paths[0], index) + part(slot)] = exported
             if not tensor.is_contiguous():
                 copies.append((tensor, sharding.local(exported)))
     store.copies_handed_out = copies
@@ -81,19 +115,44 @@ def save(store: Store, clock: Clock, settings: Mapping[str, str]) -> dict[str, T
 
 def gathered(state: Mapping[str, Tensor], keep: bool) -> dict[str, Tensor]:
     """A state with full tensors, on the CPU. A collective, in which a rank that does not `keep` gets nothing."""
-    whole = ((whole_key(key), sharding.full(value)) for key, value in state.items())
-    return {key: value.cpu() for key, value in whole if keep}
+    whole_state = {}
+    for key, value in state.items():
+        whole = sharding.full(value)
+        if keep:
+            whole_state[whole_key(key)] = whole.cpu()
+    return whole_state
+
+
+# Checking a state before it is loaded.
 
 
 class Loaded(NamedTuple):
     """A checkpoint that has passed every check."""
 
-    writes: list[tuple[Slot, int, Tensor]]  # For `Store.write`.
+    writes: list[Write]
     clock: Clock
-    changed: dict[str, str]  # For each setting that differs, how.
+    changed: dict[str, str]  # For each setting that differs, a phrase that says how.
+
+
+def check(state: Mapping[str, Any], store: Store, settings: Mapping[str, str], timing: lag.Timing) -> Loaded:
+    """What loading this state into a store with these settings would do, or an error if it does not fit."""
+    check_version(state)
+    clock = _saved_clock(state)
+    with recorded_settings(state) as saved:
+        clock.mean_step = lag.saved_mean_step(saved, clock.step, timing)
+    writes = _checked_writes(state, store)
+
+    changed = {}
+    for setting, value in _shortened(settings).items():
+        if saved.get(setting) != value:
+            changed[setting] = f"{setting} is {saved.get(setting)} in the checkpoint, but {value} here"
+    if "dtype" not in changed and (narrowing := _describe_narrowing(writes)):
+        changed["dtype"] = narrowing
+    return Loaded(writes, clock, changed)
 
 
 def check_version(state: Mapping[str, Any]) -> None:
+    """Refuse what is no state of ours, or one of a later format."""
     if "format_version" not in state:
         found = f"its keys are {names(map(str, state))}" if state else "it is empty"
         raise ValueError(
@@ -117,79 +176,10 @@ def recorded_settings(state: Mapping[str, Any]) -> Iterator[dict[str, str]]:
         raise ValueError("The checkpoint's 'settings' are missing or damaged. Use another.") from error
 
 
-def check(state: Mapping[str, Any], store: Store, settings: Mapping[str, str], timing: lag.Timing) -> Loaded:
-    check_version(state)
-    clock = Clock(*(_counter(state, counter) for counter in COUNTERS))  # type: ignore[arg-type]
-    if clock.applied_at > clock.step:
-        raise ValueError("The checkpoint's 'applied_at' is past its 'step', so it is damaged. Use another.")
-    with recorded_settings(state) as saved:
-        clock.mean_step = lag.saved_mean_step(saved, clock.step, timing)
-    changed = {
-        setting: f"{setting} is {saved.get(setting)} in the checkpoint, but {value} here"
-        for setting, value in _shortened(settings).items()
-        if saved.get(setting) != value
-    }
-
-    state, shards = _under_own_keys(state, store)
-    targets, expected = [], {"format_version", "settings", *COUNTERS}
-    for slot in store.slots:
-        for index in range(len(slot.tensors)):
-            present = [path for path in slot.paths if key(path, index) in state]
-            expected.update(key(path, index) for path in present or slot.paths[:1])
-            targets.append((slot, index, {path: state[key(path, index)] for path in present}))
-    if mismatch := errors.difference(map(str, state), expected):
-        paths = mismatch.replace("'average/", "'").replace("/", ".")
-        raise ValueError(f"The checkpoint does not match this average: it {paths}. {_SAME_MODEL}")
-    writes = [(slot, index, fitted(slot, values, slot in shards)) for slot, index, values in targets]
-    for slot, index, value in writes:
-        tensor = slot.tensors[index]
-        if slot.rule == "average" and value.element_size() > tensor.element_size() and "dtype" not in changed:
-            changed["dtype"] = f"{name(slot.paths[0])} is {value.dtype} in the checkpoint, but {tensor.dtype} here"
-    return Loaded(writes, clock, changed)
-
-
-def _under_own_keys(state: Mapping[str, Any], store: Store) -> tuple[dict[str, Any], set[Slot]]:
-    """The state with each average under `key`, and the slots for which it has this rank's shard as a plain tensor."""
-    renamed, shards = {}, set()
-    for given, value in state.items():
-        if isinstance(given, str) and re.match(r"average\d*/", given):
-            index, path = parse(given)
-            # Release 0.1 had the wrappers of Fabric and DeepSpeed in its paths.
-            paths = (path, path_of_key(path), path_of_key(path).removeprefix("module."))
-            path = next((path for path in paths if path in store.by_path), path)
-            slot, which = store.by_path.get(path), given.removeprefix(whole_key(given))
-            if slot and which:
-                if which != part(slot):
-                    raise _foreign_shard(path)
-                shards.add(slot)
-            if slot and key(path, index) not in state:
-                given = key(path, index)
-        renamed[given] = value
-    return renamed, shards
-
-
-def _foreign_shard(path: str) -> ValueError:
-    return ValueError(
-        f"{name(path)} in the checkpoint is the shard of another rank, or of another number of ranks: state_dict() "
-        f"holds only one rank's part. Write checkpoints with ema.save(), or with torch.distributed.checkpoint."
-    )
-
-
-def check_weights(weights: Mapping[str, Any], store: Store) -> list[tuple[Slot, int, Tensor]]:
-    """The writes that make `{path: tensor}` the average. Shared leaves and modules' extra state are passed over."""
-    given = [path for path in weights if path not in store.shared and not str(path).endswith("_extra_state")]
-    absent = [slot.paths[0] for slot in store.slots if weights.keys().isdisjoint(slot.paths)]
-    if mismatch := errors.difference(map(str, given), [*absent, *(path for path in given if path in store.by_path)]):
-        raise ValueError(
-            f"The checkpoint does not match the tree: it {mismatch}. Build the EMAPytree on the same model, or "
-            f"rename the keys."
-        )
-    return [(slot, 0, fitted(slot, {p: weights[p] for p in slot.paths if p in weights})) for slot in store.slots]
-
-
 def _counter(state: Mapping[str, Any], counter: str) -> int:
-    value = state.get(counter)
-    if not isinstance(value, Tensor) or value.numel() != 1 or category(value.dtype) != "integer" or value < 0:
+    value: Any = state.get(counter)
+    is_one_integer = isinstance(value, Tensor) and value.numel() == 1 and category(value.dtype) == "integer"
+    if not is_one_integer or value < 0:
         raise ValueError(
             f"The checkpoint's {counter!r} should be a tensor with one non-negative integer, but is "
             f"{value!r}. Load the state as it was saved, without casting it."
@@ -197,31 +187,148 @@ def _counter(state: Mapping[str, Any], counter: str) -> int:
     return int(value)
 
 
+def _saved_clock(state: Mapping[str, Any]) -> Clock:
+    counters: dict[str, Any] = {counter: _counter(state, counter) for counter in COUNTERS}
+    clock = Clock(**counters)
+    if clock.applied_at > clock.step:
+        raise ValueError("The checkpoint's 'applied_at' is past its 'step', so it is damaged. Use another.")
+    return clock
+
+
+def _checked_writes(state: Mapping[str, Any], store: Store) -> list[Write]:
+    """One write for each tensor of the store. The state may have a tied leaf under any of its paths, or several."""
+    state, given_as_shards = _under_own_keys(state, store)
+    expected = {"format_version", "settings", *COUNTERS}
+    found = []
+    for slot in store.slots:
+        for index in range(len(slot.tensors)):
+            values = {path: state[key(path, index)] for path in slot.paths if key(path, index) in state}
+            found.append((slot, index, values))
+            # An average that is missing is reported under its first path.
+            expected.update(key(path, index) for path in values or slot.paths[:1])
+    if mismatch := errors.difference(map(str, state), expected):
+        as_paths = mismatch.replace("'average/", "'").replace("/", ".")
+        raise ValueError(f"The checkpoint does not match this average: it {as_paths}. {_SAME_MODEL}")
+    return [(slot, index, fitted(slot, values, slot in given_as_shards)) for slot, index, values in found]
+
+
+def _under_own_keys(state: Mapping[str, Any], store: Store) -> tuple[dict[str, Any], set[Slot]]:
+    """The state with each average under `key`, and the slots for which it has this rank's shard as a plain tensor."""
+    renamed = {}
+    given_as_shards = set()
+    for given_key, value in state.items():
+        stored = _stored_under(given_key, store)
+        if stored is None:
+            renamed[given_key] = value
+            continue
+        index, path = stored
+        slot = store.by_path[path]
+        if given_part := given_key.removeprefix(whole_key(given_key)):
+            if given_part != part(slot):
+                raise _foreign_shard(path)
+            given_as_shards.add(slot)
+        # If the state has the store's own key as well, this one stays as it is and is reported as unexpected.
+        own_key = key(path, index)
+        renamed[given_key if own_key in state else own_key] = value
+    return renamed, given_as_shards
+
+
+def _stored_under(given_key: Any, store: Store) -> tuple[int, str] | None:
+    """The index and the store's path that a key of a state stands for. None if it is not one of the store's."""
+    if not isinstance(given_key, str) or not re.match(r"average\d*/", given_key):
+        return None
+    index, path = parse(given_key)
+    # Release 0.1 had the wrappers of Fabric and DeepSpeed in its paths.
+    unwrapped = path_of_key(path)
+    for candidate in (path, unwrapped, unwrapped.removeprefix("module.")):
+        if candidate in store.by_path:
+            return index, candidate
+    return None
+
+
+def _describe_narrowing(writes: list[Write]) -> str | None:
+    """A phrase about the first average that has more digits in the checkpoint than the store can keep."""
+    for slot, index, value in writes:
+        tensor = slot.tensors[index]
+        if slot.rule == "average" and value.element_size() > tensor.element_size():
+            return f"{name(slot.paths[0])} is {value.dtype} in the checkpoint, but {tensor.dtype} here"
+    return None
+
+
+def check_weights(weights: Mapping[str, Any], store: Store) -> list[Write]:
+    """The writes that make `{path: tensor}` the average. Shared leaves and modules' extra state are passed over."""
+    given = [path for path in weights if path not in store.shared and not str(path).endswith("_extra_state")]
+    # One path of a tied leaf is enough, so a slot is missing only if none of its paths is given.
+    missing = [slot.paths[0] for slot in store.slots if weights.keys().isdisjoint(slot.paths)]
+    known = [path for path in given if path in store.by_path]
+    if mismatch := errors.difference(map(str, given), known + missing):
+        raise ValueError(
+            f"The checkpoint does not match the tree: it {mismatch}. Build the EMAPytree on the same model, or "
+            f"rename the keys."
+        )
+    writes = []
+    for slot in store.slots:
+        values = {path: weights[path] for path in slot.paths if path in weights}
+        writes.append((slot, 0, fitted(slot, values)))
+    return writes
+
+
+# Checking one saved leaf.
+
+
 def fitted(slot: Slot, values: Mapping[str, Any], is_shard: bool = False) -> Tensor:
-    """This rank's part of a saved leaf, given under one or more of its paths, checked against its slot."""
-    parts = []
-    for path, value in values.items():
-        what, spread = f"{name(path)} in the checkpoint", slot.spec.sharding
-        if not isinstance(value, Tensor) or value.is_meta or value.layout != torch.strided:
-            raise TypeError(f"{what} is not a dense tensor with values. Load the state as it was saved.")
-        given = sharding.layout_of(value)
-        if given and given != spread:
-            raise ValueError(
-                f"{what} is sharded differently. Move it with ema.save() and ema.load(), or with "
-                f"torch.distributed.checkpoint."
-            )
-        is_dtensor = isinstance(given, sharding.Sharding)
-        if is_dtensor and (given.position(), sharding.local(value).shape) != (spread.position(), slot.spec.shape):  # type: ignore[union-attr]
+    """This rank's part of a saved leaf, given under one or more of its paths, checked against its slot.
+
+    With `is_shard`, a plain tensor is known to be this rank's shard already. Otherwise it is the whole leaf.
+    """
+    first, *others = [_own_part(slot, path, value, is_shard) for path, value in values.items()]
+    for other in others:
+        if not torch.allclose(other.to(first), first, rtol=0, atol=0, equal_nan=True):
+            raise ValueError(f"{names(values)} are tied here, but differ in the checkpoint. {_SAME_MODEL}")
+    return first
+
+
+def _own_part(slot: Slot, path: str, value: Any, is_shard: bool) -> Tensor:
+    if not isinstance(value, Tensor) or value.is_meta or value.layout != torch.strided:
+        raise TypeError(
+            f"{name(path)} in the checkpoint is not a dense tensor with values. Load the state as it was saved."
+        )
+    layout = slot.spec.sharding
+    saved_layout = sharding.layout_of(value)
+    if saved_layout and saved_layout != layout:
+        raise ValueError(
+            f"{name(path)} in the checkpoint is sharded differently. Move it with ema.save() and ema.load(), or with "
+            f"torch.distributed.checkpoint."
+        )
+
+    if isinstance(saved_layout, sharding.Sharding) and isinstance(layout, sharding.Sharding):
+        # It is a DTensor. The layouts are equal also if another rank pickled it, so the shard itself is looked at.
+        shard = sharding.local(value)
+        if saved_layout.position() != layout.position() or shard.shape != slot.spec.shape:
             raise _foreign_shard(path)
-        whole = None if given or is_shard else spread  # The layout by which the value has yet to be cut.
-        shape = spread.shape if spread and (whole or is_dtensor) else slot.spec.shape
-        if value.shape != shape and (slot.rule != "copy" or spread):
-            raise ValueError(
-                f"{what} has shape {tuple(value.shape)}, but its average has {tuple(shape)}. {_SAME_MODEL}"
-            )
-        if category(value.dtype) != category(slot.spec.dtype):
-            raise TypeError(f"{what} has dtype {value.dtype}, but the leaf has {slot.spec.dtype}. {_SAME_MODEL}")
-        parts.append(whole.cut(value) if whole else sharding.local(value))
-    if not all(torch.allclose(part.to(parts[0]), parts[0], 0, 0, equal_nan=True) for part in parts[1:]):
-        raise ValueError(f"{names(values)} are tied here, but differ in the checkpoint. {_SAME_MODEL}")
-    return parts[0]
+        _check_shape_and_dtype(slot, path, value, layout.shape)
+        return shard
+
+    is_whole = saved_layout is None and not is_shard
+    if layout and is_whole:
+        _check_shape_and_dtype(slot, path, value, layout.shape)
+        return layout.cut(value)
+
+    _check_shape_and_dtype(slot, path, value, slot.spec.shape)
+    return value
+
+
+def _check_shape_and_dtype(slot: Slot, path: str, value: Tensor, shape: tuple[int, ...]) -> None:
+    what = f"{name(path)} in the checkpoint"
+    takes_any_shape = slot.rule == "copy" and not slot.spec.sharding
+    if value.shape != shape and not takes_any_shape:
+        raise ValueError(f"{what} has shape {tuple(value.shape)}, but its average has {tuple(shape)}. {_SAME_MODEL}")
+    if category(value.dtype) != category(slot.spec.dtype):
+        raise TypeError(f"{what} has dtype {value.dtype}, but the leaf has {slot.spec.dtype}. {_SAME_MODEL}")
+
+
+def _foreign_shard(path: str) -> ValueError:
+    return ValueError(
+        f"{name(path)} in the checkpoint is the shard of another rank, or of another number of ranks: state_dict() "
+        f"holds only one rank's part. Write checkpoints with ema.save(), or with torch.distributed.checkpoint."
+    )
