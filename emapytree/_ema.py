@@ -14,7 +14,7 @@ from ._engine import Engine
 from ._module import Average
 from ._read import compiled, export, swap
 from ._read.view_base import SuppliedView
-from ._store import checkpoint
+from ._store import checkpoint, roles
 from ._store.clock import Clock
 from ._store.store import Store
 from ._store.supplied import SuppliedStore, resolve
@@ -301,6 +301,8 @@ class EMAPytree(Average):
         """
         dtype = arguments.float_dtype("dtype", dtype)
         with self._engine.exporting() as (walk, store):
+            if gather:
+                roles.warn_of_gathering(self._engine.role(), store)
             return export.weights(walk, store, dtype, gather)
 
     def export(self, dtype: torch.dtype | str | None = None) -> Any:

@@ -24,7 +24,7 @@ from ._kernels import Pass
 from ._read import compiled, swap
 from ._read.view import View
 from ._read.view_base import NoView, SuppliedView
-from ._store import checkpoint, lag
+from ._store import checkpoint, lag, roles
 from ._store.clock import Clock, Tick
 from ._store.store import Store
 from ._store.supplied import SuppliedStore
@@ -257,6 +257,12 @@ class Engine:
         except (TypeError, ValueError):
             return Walk(None)
 
+    def role(self) -> str | None:
+        """Which pipeline stage or experts this rank holds, if the ranks are known to hold different weights."""
+        if not sharding.has_other_ranks():
+            return None
+        return roles.role_of(self.walk_if_possible(), self.store)
+
     # The two gates to the store.
 
     @contextlib.contextmanager
@@ -398,6 +404,7 @@ class Engine:
         self._drop_derived()
         with checkpoint.recorded_settings({"settings": self._settings_handed_out}) as saved:
             self.clock.mean_step = lag.saved_mean_step(saved, self.clock.step, self.timing())
+        roles.check_settings(saved, self.role(), self.store)
 
     def hand_out_settings(self, settings: Tensor) -> Tensor:
         """The tensor to put into a state. It is remembered, since a load in place writes the mean step into it."""

@@ -18,7 +18,7 @@ from ._base.torch_private import IncompatibleKeys
 from ._engine import Engine
 from ._kernels import expected_name
 from ._read import swap
-from ._store import checkpoint
+from ._store import checkpoint, roles
 from ._store.clock import COUNTERS
 from ._store.supplied import SuppliedStore
 from ._tree import leaves, sharding
@@ -113,7 +113,8 @@ class Average(nn.Module, SkippedByWalk):
         engine = self._engine
         engine.adapt_if_allowed()
         with engine.reading() as store:
-            state = checkpoint.save(store, engine.clock, self._recorded_settings())
+            settings = self._recorded_settings() | roles.settings_for(engine.role(), store)
+            state = checkpoint.save(store, engine.clock, settings)
         state["settings"] = engine.hand_out_settings(state["settings"])
         return state
 
@@ -123,6 +124,8 @@ class Average(nn.Module, SkippedByWalk):
         swap.refuse_inside(self._engine, "load")
         self._engine.adapt_if_allowed()
         with self._engine.reading() as store:
+            if sharding.has_other_ranks():
+                roles.check_state(state, self._engine.role(), store)
             return checkpoint.check(state, store, self._recorded_settings(), self._engine.timing())
 
     def _load(self, loaded: checkpoint.Loaded) -> None:
@@ -145,6 +148,7 @@ class Average(nn.Module, SkippedByWalk):
         """Write the state to one safetensors file, which is either whole or absent.
 
         Shards are gathered: every rank must then call, and the first one writes, unless `write` says which do.
+        Ranks that hold different weights, as pipeline stages do, each need a path of their own.
         """
         target, state = files.local_path(path), self._state()
         groups = sharding.process_groups(slot.spec.sharding for slot in self._engine.store.slots)
@@ -153,6 +157,9 @@ class Average(nn.Module, SkippedByWalk):
         try:
             if writes:
                 target.parent.mkdir(parents=True, exist_ok=True)
+                if sharding.has_other_ranks() and state["initted"]:  # DDP's averages differ until the first update.
+                    walk = self._engine.walk_if_possible()
+                    roles.claim_file(target, int(state["step"]), tensors, walk, self._engine.store)
                 tied = {path: slot.paths[0] for slot in self._engine.store.slots for path in slot.paths[1:]}
                 files.write(target, tensors, {"tied": json.dumps(tied)} if tied else None)  # For `extract`.
         except Exception:

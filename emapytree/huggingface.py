@@ -147,11 +147,12 @@ class EMACallback(integration.Callback, TrainerCallback):
         return contextlib.nullcontext()
 
     def _restore(self, ema: EMAPytree, folder: Path) -> None:
-        if not (folder / self.file).exists():
-            warn(f"{folder} has no {self.file}, so the average starts from the loaded weights.")
+        file = integration.own_file(ema, folder / self.file)
+        if not file.exists():
+            warn(f"{folder} has no {file.name}, so the average starts from the loaded weights.")
             ema.restart()
             return
-        self.restore(folder / self.file)
+        self.restore(file)
 
 
 def _callbacks(trainer: Any) -> list[EMACallback]:
@@ -268,7 +269,9 @@ def _save_model(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwarg
     # Not in on_save, which comes after older checkpoints are deleted: a kill in between would lose the average.
     for callback in callbacks:
         if callback.ema is not None:
-            callback.ema.save(Path(folder) / callback.file, write=trainer.args.should_save)
+            file = integration.own_file(callback.ema, Path(folder) / callback.file)
+            is_own = file.name != callback.file  # The rank that saves for the Trainer may lack these weights.
+            callback.ema.save(file, write=is_own or trainer.args.should_save)
     if trainer.args.should_save:
         (Path(folder) / _AVERAGED).unlink(missing_ok=True)  # An earlier run may have written this folder.
         if is_averaged:

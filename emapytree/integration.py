@@ -6,6 +6,7 @@ import os
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -34,6 +35,7 @@ __all__ = [
     "is_swapped",
     "live_leaves",
     "load_live",
+    "own_file",
     "path_of_key",
     "replaced",
     "require",
@@ -437,6 +439,12 @@ def gathered(tensors: Mapping[str, Tensor], *, keep: bool = True) -> dict[str, T
     Every rank must call. One that does not `keep` the result gets an empty one, and needs no room for it.
     """
     return checkpoint.gathered(tensors, keep)
+
+
+def own_file(ema: EMAPytree, file: Path) -> Path:
+    """The file itself if it serves all ranks, or else one beside it for this rank's pipeline stage or experts."""
+    role = ema._engine.role()
+    return file.with_suffix(f".{role}{file.suffix}") if role else file
 
 
 def is_swapped(ema: EMAPytree, *, by_any: bool = False) -> bool:

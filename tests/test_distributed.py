@@ -16,6 +16,11 @@ def test_emamodel_names_the_remedy_for_gathered_parameters(tmp_path):
     launch(2, tmp_path, "emamodel_with_gathered_parameters")
 
 
+def test_ranks_with_different_weights_resume_exactly_or_fail_aloud(tmp_path):
+    checks = "pipeline", "pipeline_with_distinct_paths", "split_by_hand", "replicas_save_as_they_like"
+    launch(2, tmp_path, *checks, module="stages")
+
+
 def test_fsdp_agrees_with_the_average_of_its_gathered_weights(tmp_path):
     launch(2, tmp_path, "fsdp2", "fsdp1", "fsdp1_channels_last_and_snapshots")
 

@@ -201,6 +201,11 @@ def handle_offset() -> int:
     return 8 * list(fields).index(sample._cdata)
 
 
+def default_store() -> Any:
+    """The key-value store through which the ranks found each other. Using it waits for none of them."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def local_shard(dtensor: Any) -> Tensor:
     """The very tensor inside a DTensor. `to_local()` gives a new object at each call."""
     return dtensor._local_tensor  # type: ignore[no-any-return]

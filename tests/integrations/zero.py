@@ -7,6 +7,8 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from stages import check_own_weights
+from torch import nn
 
 from emapytree import EMAPytree
 
@@ -113,6 +115,42 @@ def refusals(folder):
         EMAPytree(ZeroRun(3, zero_hpz_partition_size=2).model)
 
 
+class Mixture(nn.Module):
+    """Two experts, of which each rank has one under the same path. Routing draws no random numbers."""
+
+    def __init__(self, ep_size=2):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last = nn.Linear(3, 4), nn.Linear(4, 1)
+        options = {"use_rts": False, "drop_tokens": False, "min_capacity": 1}
+        self.experts = deepspeed.moe.layer.MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=ep_size, **options)
+
+    def forward(self, x):
+        return self.last(self.experts(self.first(x).tanh())[0])
+
+
+class MixtureRun(ZeroRun):
+    def __init__(self, ep_size=2):
+        deepspeed.init_distributed("gloo")
+        net, self.dtype = Mixture(ep_size), torch.float32
+        client = torch.optim.SGD(net.parameters(), 0.1)
+        self.model, *_ = deepspeed.initialize(model=net, optimizer=client, config=config(0))
+
+
+def experts(folder):
+    run = MixtureRun()
+    check_own_weights(run.model.module, run.step, folder, "experts")
+    # With every expert on every rank, the first rank's file serves all.
+    run = MixtureRun(ep_size=1)
+    ema, resumed = (EMAPytree(run.model, schedule=0.5) for _ in range(2))
+    run.step()
+    ema.update()
+    ema.save(folder / "whole.safetensors", write=dist.get_rank() == 0)
+    dist.barrier()
+    resumed.load(folder / "whole.safetensors")
+    same(resumed, ema)
+
+
 def lightning(folder):
     from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
@@ -148,3 +186,40 @@ def trainer(folder):
     trainers.check_adapter(folder / "adapter", gathered, deepspeed=ungathered())
     with pytest.raises(ValueError, match="stage3_gather_16bit_weights_on_model_save"):
         trainers.check_trainer(folder / "refused", gathered, deepspeed=ungathered())
+
+
+@trainers.as_if_on_gpus()
+def trainer_with_experts(folder):
+    from accelerate.state import AcceleratorState, GradientState
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    from emapytree.huggingface import EMACallback
+
+    class Regression(Mixture):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x) - labels).square().mean()}
+
+    class Recorder(TrainerCallback, Reference):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            self.update(model)
+
+    def train(name, resume=None):
+        AcceleratorState._reset_state(True)
+        GradientState._reset_state()
+        data = [{"x": row + shift, "labels": torch.ones(1)} for shift in range(4) for row in X]
+        sizes = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+        options = {"report_to": [], "disable_tqdm": True, "ddp_backend": "gloo", "optim": "adamw_torch"}
+        settings = config(0) | {"gradient_clipping": "auto"}
+        arguments = TrainingArguments(str(folder / name), learning_rate=0.05, deepspeed=settings, **sizes, **options)
+        callback, recorder = EMACallback(schedule=0.5), Recorder()
+        Trainer(Regression(), arguments, None, data, callbacks=[callback, recorder]).train(resume)
+        dist.barrier()
+        return callback.ema, recorder
+
+    whole, recorder = train("whole")
+    close(whole.weights(), recorder.values)
+    checkpoint = folder / "whole" / "checkpoint-2"
+    assert {file.name for file in checkpoint.glob("ema*")} == {f"ema.experts-{n}-of-2.safetensors" for n in (0, 1)}
+    resumed, recorder = train("resumed", str(checkpoint))
+    assert recorder.count == 2
+    same(resumed, whole)

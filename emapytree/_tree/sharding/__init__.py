@@ -98,3 +98,7 @@ def rank_and_world_size() -> tuple[int, int]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return 0, 1
+
+
+def has_other_ranks() -> bool:
+    return rank_and_world_size()[1] > 1
