@@ -1,92 +1,134 @@
-"""Many leaves as one flat tensor, a bounded number of elements at a time, for torch's own operations."""
+"""Pairs cut into batches of bounded size, so that an update's temporaries stay small however large the model is.
+
+A batch is some pieces of pairs, laid end to end. A small pair is one piece, and a large one is cut into several.
+`Batch.fill` copies the pieces into one flat tensor, so that a single torch operation can work on all of them.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import starmap
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base import memory
 from .._base.copies import copier
-from .pairs import Pair
+from .pairs import Pair, columns_of
 
-CPU_ELEMENTS = 2**19  # So that what one operation has touched is still in cache for the next.
-DEVICE_BYTES = 240 * 2**20  # Of temporaries. On a device it is the number of operations that costs.
+# The elements of a batch on the CPU: so few that what one operation has touched is still in cache for the next.
+CPU_ELEMENTS = 2**19
+# The temporaries of a batch on a device. There it is the number of operations that costs, so batches are large.
+DEVICE_BYTES = 240 * 2**20
+
+
+class Limits(NamedTuple):
+    """The most elements that a batch and a piece may have. A piece that is larger than `batch` is a batch by itself."""
+
+    batch: int
+    piece: int
+
+
+def limits_for(average: Tensor, bytes_per_element: int, in_place: bool = False) -> Limits:
+    """The limits that suit an average's device.
+
+    Args:
+        average: Any one of the averages.
+        bytes_per_element: The temporaries that the work needs.
+        in_place: Whether the work usually needs none. It then leaves more of the CPU's cache to the pairs, and is
+            quickest on whole tensors.
+    """
+    if not average.is_cpu:
+        elements = DEVICE_BYTES // bytes_per_element
+        return Limits(batch=elements, piece=elements // 8)  # Smaller pieces leave less of each batch empty.
+    if in_place:
+        return Limits(batch=4 * CPU_ELEMENTS, piece=8 * CPU_ELEMENTS)
+    return Limits(batch=CPU_ELEMENTS, piece=CPU_ELEMENTS)
+
+
+class _Window(NamedTuple):
+    """Where a piece lies in the memory of its whole source, in elements."""
+
+    strides: tuple[int, ...]
+    offset: int
+
+
+class Piece(NamedTuple):
+    """A part of a pair, with its dimensions in the order of the first target's memory.
+
+    It holds views of the targets, but only a description of its part of the source. A view of the source would have
+    to be made again for each new one, and would hold a model's memory after the model has moved.
+    """
+
+    place: int  # The index of its pair.
+    targets: Sequence[Tensor]
+    shape: torch.Size
+    window: _Window | None  # None if the piece is the whole source, as it is.
+    position: int  # Where its first element stands in the stream of rounding noise.
+    start: int  # Where its first element stands in the batch.
+
+    def part_of(self, source: Tensor) -> Tensor:
+        if self.window is None:
+            return source
+        return source.as_strided(self.shape, self.window.strides, source.storage_offset() + self.window.offset)
 
 
 class Batch:
-    """Pieces of pairs, each in memory order, laid end to end.
-
-    It holds the pieces of the targets, and only how to cut the sources: views of those would have to be made again
-    for new ones, and would hold a model's memory after it has moved.
-    """
+    """Pieces laid end to end, which have `count` elements in all. It holds no source."""
 
     def __init__(self) -> None:
+        self.pieces: list[Piece] = []
         self.count = 0
-        self.shifts: list[int] = []  # Each piece's position in the stream of noise, less its start in the batch.
-        self._targets: list[Sequence[Tensor]] = []
-        self._cuts: list[tuple[int, Any]] = []
-        self._spans: list[tuple[torch.Size, int]] = []
-
-    def add(self, place: int, whole: Tensor, targets: Sequence[Tensor], source: Tensor, position: int) -> None:
-        cut = source is not whole and (source.shape, source.stride(), source.storage_offset() - whole.storage_offset())
-        self._cuts.append((place, cut))
-        self._targets.append(targets)
-        self._spans.append((source.shape, self.count))
-        self.shifts.append(position - self.count)
-        self.count += source.numel()
 
     @cached_property
     def columns(self) -> list[list[Tensor]]:
-        """For each average, its pieces."""
-        return [list(column) for column in zip(*self._targets)]
+        """For each of the averages that a leaf has, the pieces' targets."""
+        return columns_of(piece.targets for piece in self.pieces)
 
-    def sources(self, wholes: Sequence[Tensor]) -> list[Tensor]:
-        return [_piece(wholes[place], *cut) if cut else wholes[place] for place, cut in self._cuts]
+    def sources(self, whole_sources: Sequence[Tensor]) -> list[Tensor]:
+        """The pieces' parts of these sources, of which there is one for each pair."""
+        return [piece.part_of(whole_sources[piece.place]) for piece in self.pieces]
 
     def parts(self, flat: Tensor) -> list[Tensor]:
         """Views shaped like the pieces, of a flat tensor that starts where its storage does."""
-        if not flat.is_cpu and flat.device.type in ("lazy", "xla"):  # They cannot follow a write through `as_strided`.
-            return [flat.narrow(0, start, shape.numel()).view(shape) for shape, start in self._spans]
-        return list(starmap(flat.as_strided, self._layout))
-
-    def fill(self, flat: Tensor, pieces: list[Tensor]) -> list[Tensor]:
-        """Copy pieces into their parts of a flat tensor, and return those."""
-        parts = self.parts(flat)
-        copier(flat, pieces[0])(parts, pieces)
-        return parts
+        if flat.device.type in ("lazy", "xla"):  # These backends cannot follow a write through `as_strided`.
+            return [flat.narrow(0, piece.start, piece.shape.numel()).view(piece.shape) for piece in self.pieces]
+        return [flat.as_strided(shape, strides, start) for shape, strides, start in self._geometry_of_parts]
 
     @cached_property
-    def _layout(self) -> list[tuple[torch.Size, list[int], int]]:
-        strides = {shape: [shape[dim + 1 :].numel() for dim in range(len(shape))] for shape in dict(self._spans)}
-        return [(shape, strides[shape], start) for shape, start in self._spans]
+    def _geometry_of_parts(self) -> list[tuple[torch.Size, list[int], int]]:
+        return [(piece.shape, _contiguous_strides(piece.shape), piece.start) for piece in self.pieces]
+
+    def fill(self, flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+        """Copy one tensor for each piece into its part of a flat tensor, and return those parts."""
+        parts = self.parts(flat)
+        copy = copier(flat, tensors[0])
+        copy(parts, tensors)
+        return parts
 
 
-def cut(pairs: Sequence[Pair], places: Iterable[int], bytes_each: int, in_place: bool = False) -> list[Batch]:
-    """The pairs at these places as batches, for work that needs so many bytes of temporaries an element.
-
-    Work that is usually `in_place` leaves more of the CPU's cache to the pairs, and is quickest on whole tensors.
-    """
-    if not pairs[0].targets[0].is_cpu:
-        limit = DEVICE_BYTES // bytes_each
-        largest = limit // 8  # Smaller pieces leave less of each batch empty.
-    elif in_place:
-        limit, largest = 4 * CPU_ELEMENTS, 8 * CPU_ELEMENTS
-    else:
-        limit = largest = CPU_ELEMENTS
-    found: list[Batch] = []
+def split_into_batches(pairs: Sequence[Pair], places: Iterable[int], limits: Limits) -> list[Batch]:
+    """The pairs at these places as batches, in the same order."""
+    batches: list[Batch] = []
     for place in places:
         pair = pairs[place]
         position = pair.position
-        for *targets, source in memory.pieces([*pair.targets, pair.source], largest):
-            if not found or found[-1].count + source.numel() > limit:
-                found.append(Batch())
-            found[-1].add(place, pair.source, targets, source, position)
-            position += source.numel()
-    return found
+        for *targets, source in memory.pieces([*pair.targets, pair.source], limits.piece):
+            count = source.numel()
+            if not batches or batches[-1].count + count > limits.batch:
+                batches.append(Batch())
+            batch = batches[-1]
+            window = _window_of(source, pair.source)
+            batch.pieces.append(Piece(place, targets, source.shape, window, position, batch.count))
+            batch.count += count
+            position += count
+    return batches
 
 
-def _piece(whole: Tensor, shape: torch.Size, strides: tuple[int, ...], offset: int) -> Tensor:
-    return whole.as_strided(shape, strides, whole.storage_offset() + offset)
+def _window_of(part: Tensor, whole: Tensor) -> _Window | None:
+    if part is whole:
+        return None
+    return _Window(part.stride(), int(part.storage_offset() - whole.storage_offset()))
+
+
+def _contiguous_strides(shape: torch.Size) -> list[int]:
+    return [shape[dim + 1 :].numel() for dim in range(len(shape))]

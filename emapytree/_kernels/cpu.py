@@ -1,10 +1,15 @@
 """The Numba kernel: all leaves of one dtype in a single vectorised, threaded pass over raw pointers.
 
+`Fused` writes the pairs' addresses into a *table*, with one row for each pair, and describes an update in a *job*.
+Each thread runs the compiled function on that job. It treats all the leaves as one long run of elements, and claims one
+block of that run after another until none is left.
+
 The caller must have checked, just before each update, that the pairs' memory is where it was.
 """
 
 import ctypes
 import functools
+import itertools
 import platform
 import struct
 from collections.abc import Iterable, Sequence
@@ -20,237 +25,312 @@ from numba.extending import intrinsic, overload, register_jitable
 from .._base.memory import GRAIN
 from . import rounding, threads
 from .jit import compile_c, pointer
-from .pairs import Pair, Step, addresses, table_row
+from .pairs import Pair, Step, addresses_of, flat_addresses
 
-BLOCK = 2**15  # Elements that a thread claims at a time. Their live values stay in cache for every average.
+# The elements that a thread claims at a time. Their live values stay in cache while each average is updated.
+BLOCK = 2**15
 
-# Numba has no half-precision arrays, so two integer types stand for their bits.
-_BF16, _F16 = np.uint16, np.int16
-_ELEMENTS = {torch.float32: np.float32, torch.float64: np.float64, torch.bfloat16: _BF16}
-if platform.machine() in ("arm64", "aarch64") or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]:
-    _ELEMENTS[torch.float16] = _F16  # Elsewhere LLVM would call a helper that Numba does not link.
+# The columns of the table, all int64.
+_END = 0  # The number of elements in this pair and all before it.
+_POSITION = 1  # The pair's position in the stream of rounding noise.
+_SOURCE = 2  # The address of the source.
+_MIRROR = 3  # The address of the mirror, or 0.
+_TARGETS = 4  # From here on, the address of each target.
+
+# The 8-byte words of a job. The first three are fixed, and each update sets the rest.
+_TABLE = 0  # The address of the table.
+_ROWS = 1
+_COLUMNS = 2
+_NEXT_BLOCK = 3  # The first block that no thread has claimed.
+_NOISE_OFFSET = 4
+_RATES = 5  # From here on, a float64 rate for each target.
 
 
-# A job is these integers, and then the rates.
-_TABLE, _ROWS, _COLUMNS, _NEXT_BLOCK, _OFFSET, _SCANS, _RATES = range(7)
-_START = 8 * _NEXT_BLOCK  # The byte from which each update sets it.
-# A leaf's row: where it ends among all elements, its noise position, what a scan found, and its addresses.
-_END, _POSITION, _SUSPECT, _SOURCE, _MIRROR, _TARGETS = range(6)
+def _converts_float16() -> bool:
+    """Whether the processor converts float16 itself. Elsewhere LLVM would call a helper that Numba does not link."""
+    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return platform.machine() in ("arm64", "aarch64") or "+f16c" in features
+
+
+# The type of array element for each dtype. Numba has no half-precision arrays, so integers stand for their bits.
+_ELEMENTS = {torch.float32: np.float32, torch.float64: np.float64, torch.bfloat16: np.uint16}
+if _converts_float16():
+    _ELEMENTS[torch.float16] = np.int16
+_BFLOAT16 = types.uint16
+_FLOAT16 = types.int16
 
 
 class Fused:
-    """A table of the pairs' addresses, and the compiled loop over it."""
+    """A `Kernel` that holds a table of the pairs' addresses, and the compiled loop over it."""
 
     name = "numba"
     keeps_mirrors = True
     dtypes = tuple(_ELEMENTS)
-    trial_size = 1001
+    trial_size = 1001  # The elements of the case on which `choice.verified` tries the kernel.
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
-        targets, source = pairs[0].targets, pairs[0].source
+        targets = pairs[0].targets
         self._rounds = targets[0].dtype in rounding.DROPPED_BITS
-        self._work = _compiled(targets[0].dtype, source.dtype).ctypes
-        self._table = np.array(list(map(table_row, pairs)), dtype=np.int64)
-        self._table[:, _END] = self._table[:, _END].cumsum()
-        self._sources, self._suspects = self._table[:, _SOURCE], self._table[:, _SUSPECT]
-        self._blocks = int(self._table[-1, _END]) // BLOCK
-        if self._blocks < threads.SHARES_TO_WAKE and max(pair.source.numel() for pair in pairs) <= GRAIN:
-            self._blocks = 1  # torch would start no thread for such a tree, and one that has can hang after a fork.
-        self._job = (ctypes.c_int64 * (_RATES + len(targets)))(self._table.ctypes.data, *self._table.shape)
-        self._address = ctypes.c_void_p(ctypes.addressof(self._job))
-        self._set_job = struct.Struct(f"3q{len(targets)}d").pack_into
+        self._work = _compiled(targets[0].dtype, pairs[0].source.dtype).ctypes
 
-    def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:
-        found = addresses(sources) if sources else None
-        if found:
-            self._sources[:] = found
-        return bool(found) or not sources
+        sizes = [pair.source.numel() for pair in pairs]
+        ends = itertools.accumulate(sizes)
+        rows = [[end, pair.position, *addresses_of(pair)] for end, pair in zip(ends, pairs)]
+        self._table = np.array(rows, dtype=np.int64)
+        self._shares = _count_shares(sizes)
+
+        self._job = (ctypes.c_int64 * (_RATES + len(targets)))()
+        self._job[_TABLE] = self._table.ctypes.data
+        self._job[_ROWS] = len(rows)
+        self._job[_COLUMNS] = len(rows[0])
+        self._job_address = ctypes.c_void_p(ctypes.addressof(self._job))
+        # Takes the next block, the noise offset and the rates, and writes them into the job.
+        words = struct.Struct(f"2q{len(targets)}d")
+        self._set_job = functools.partial(words.pack_into, self._job, 8 * _NEXT_BLOCK)
 
     def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
-        # Setting the job is a step of its own, so that finishing an update does not hand out its blocks again.
-        start = functools.partial(self._set_job, self._job, _START, 0, rounding.offset(seed), 0, *rates)
-        return start, threads.call(self._work, self._address, self._blocks)
+        noise_offset = rounding.offset(seed) if self._rounds else 0
+        # Setting the job is a step of its own, so that the second step is safe to repeat after an interrupt: a
+        # finished block is not claimed twice.
+        start_job = functools.partial(self._set_job, 0, noise_offset, *rates)
+        run_job = threads.call(self._work, self._job_address, self._shares)
+        return start_job, run_job
 
-    def run(self, rates: Sequence[float], seed: int, done: list[object]) -> None:
-        if not done:
-            self._set_job(self._job, _START, 0, rounding.offset(seed) if self._rounds else 0, 0, *rates)
-            done.append(None)
-        threads.call(self._work, self._address, self._blocks)()  # Again, it finds no block left.
+    def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:
+        if not sources:
+            return True
+        addresses = flat_addresses(sources)
+        if addresses is None:
+            return False
+        self._table[:, _SOURCE] = addresses
+        return True
 
-    def suspects(self) -> list[int]:
-        """The pairs whose source has a NaN or an infinity."""
-        self._job[_NEXT_BLOCK], self._job[_SCANS] = 0, 1
-        self._suspects.fill(0)
-        threads.call(self._work, self._address, self._blocks)()
-        return self._suspects.nonzero()[0].tolist()
+
+def _count_shares(sizes: list[int]) -> int:
+    """How many threads leaves of these sizes could keep busy."""
+    blocks = sum(sizes) // BLOCK
+    if blocks < threads.SHARES_TO_WAKE and max(sizes) <= GRAIN:
+        # torch itself would start no thread for so small a tree, and a process that has can hang after a fork.
+        return 1
+    return blocks
+
+
+# The compiled code, from the outer loop inward.
 
 
 @functools.cache
 def _compiled(target_dtype: torch.dtype, source_dtype: torch.dtype) -> Any:
-    target_type, source_type = _ELEMENTS[target_dtype], _ELEMENTS[source_dtype]
+    """The C function that each thread runs, given the address of a job."""
+    target_type = _ELEMENTS[target_dtype]
+    source_type = _ELEMENTS[source_dtype]
 
     def work(address: Any) -> None:
         job = carray(address, _RATES, np.int64)
         table = carray(pointer(job[_TABLE]), (job[_ROWS], job[_COLUMNS]), np.int64)
-        rates = carray(address, _RATES + job[_COLUMNS] - _TARGETS, np.float64)[_RATES:]
-        total, row = table[-1, _END], 0
-        last = (total - 1) // BLOCK
+        target_count = job[_COLUMNS] - _TARGETS
+        rates = carray(address, _RATES + target_count, np.float64)[_RATES:]
+        total = table[-1, _END]
+
+        row = 0  # A thread's blocks come in order, so it never has to look at an earlier row.
         while True:
-            block = _claim(job[_NEXT_BLOCK:].ctypes.data)
-            if block > last:
-                break
-            # A scan goes backwards, so that it ends with what the update reads first in cache.
-            start = (last - block if job[_SCANS] else block) * BLOCK
-            stop = min(start + BLOCK, total)
-            while row and table[row - 1, _END] > start:
-                row -= 1
-            while start < stop:
+            start = BLOCK * _fetch_and_increment(job[_NEXT_BLOCK:].ctypes.data)
+            if start >= total:
+                return
+            block_end = min(start + BLOCK, total)
+            while start < block_end:  # One round for each leaf that the block touches.
                 while table[row, _END] <= start:
                     row += 1
-                first = table[row - 1, _END] if row else 0
-                low, high = start - first, min(stop, table[row, _END]) - first
-                start = first + high
-                source = carray(pointer(table[row, _SOURCE]), high, source_type)[low:]
-                if job[_SCANS]:
-                    if _has_nonfinite(source):
-                        table[row, _SUSPECT] = 1
-                    continue
-                position = table[row, _POSITION] + low + job[_OFFSET]
-                for index in range(len(rates)):
-                    target = carray(pointer(table[row, _TARGETS + index]), high, target_type)[low:]
-                    if index == 0 and table[row, _MIRROR]:
-                        mirror = carray(pointer(table[row, _MIRROR]), high, source_type)[low:]
-                        _lerp(target, source, mirror, rates[index], position)
-                    else:
-                        _lerp(target, source, None, rates[index], position)
+                leaf_start = table[row - 1, _END] if row else 0
+                stop = min(block_end, table[row, _END])
+                span = (start - leaf_start, stop - leaf_start)
+                _update_span(table[row], span, rates, job[_NOISE_OFFSET], target_type, source_type)
+                start = stop
 
-    return compile_c(work, "void(voidptr)", f"_{target_dtype}_{source_dtype}".replace("torch.", ""))
+    variant = f"_{target_dtype}_{source_dtype}".replace("torch.", "")
+    return compile_c(work, "void(voidptr)", variant)
 
 
-def _lerp(target: Any, source: Any, mirror: Any, rate: float, position: int) -> None:
-    """Compiled only: the loop for the target's type, with or without a mirror."""
+@register_jitable
+def _update_span(row: Any, span: Any, rates: Any, noise_offset: int, target_type: Any, source_type: Any) -> None:
+    """Update each average of one leaf, in the elements from `span[0]` up to `span[1]`."""
+    start, stop = span
+    source = carray(pointer(row[_SOURCE]), stop, source_type)[start:]
+    counter = noise_offset + row[_POSITION] + start
+    for index in range(len(rates)):
+        target = carray(pointer(row[_TARGETS + index]), stop, target_type)[start:]
+        if index == 0 and row[_MIRROR]:
+            mirror = carray(pointer(row[_MIRROR]), stop, source_type)[start:]
+            _lerp(target, source, mirror, rates[index], counter)
+        else:
+            _lerp(target, source, None, rates[index], counter)
+
+
+def _lerp(target: Any, source: Any, mirror: Any, rate: float, first_counter: int) -> None:
+    """The inner loop. It exists only in compiled code, where `_lerp_for_types` supplies it."""
 
 
 @overload(_lerp, inline="never")
-def _choose_loop(target, source, mirror, rate, position):  # type: ignore[no-untyped-def]
+def _lerp_for_types(target, source, mirror, rate, first_counter):  # type: ignore[no-untyped-def]
+    """Numba calls this with the types of the arguments, and compiles a loop without the branches that they rule out."""
     real = np.float64 if target.dtype == types.float64 else np.float32
-    largest, stride = np.finfo(real).max, rounding.STRIDE
-    rounds_edits = target.dtype == types.uint16
+    largest = np.finfo(real).max
+    stride = rounding.STRIDE
+    is_bfloat16 = target.dtype == _BFLOAT16
 
-    def loop(target, source, mirror, rate, position):  # type: ignore[no-untyped-def]
-        counter = np.uint32(position * stride)  # Stepped in 32 bits, or each vector of counters takes two.
+    def loop(target, source, mirror, rate, first_counter):  # type: ignore[no-untyped-def]
+        # The counter is stepped in 32 bits. In 64, each vector of counters would take two registers.
+        counter = np.uint32(first_counter * stride)
         for i in range(len(target)):
             old = target[i]
             if mirror is not None:
-                shown, was = mirror[i], _widen(old)
+                shown = mirror[i]
                 edit = _widen(shown)
-                is_kept = (edit == _widen(_nearest(was, shown))) & (was == was)
-                if rounds_edits and edit != edit:
-                    edit = np.float32(np.nan)
-                old = old if is_kept else _nearest(edit, old)
+                was = _widen(old)
+                # `_nearest` could round a NaN into a number, so where the average is NaN, the mirror always wins.
+                is_unedited = (edit == _widen(_nearest(was, shown))) & (was == was)
+                if is_bfloat16 and edit != edit:
+                    edit = np.float32(np.nan)  # The usual NaN, which `_nearest` leaves a NaN.
+                old = old if is_unedited else _nearest(edit, old)
+
             value = _widen(old)
-            value = _fma(real(rate), real(_widen(source[i])) - _clamp(value, largest), value)
-            target[i] = new = _narrow(value, old, counter)
+            gap = real(_widen(source[i])) - _clamp(value, largest)
+            value = _fma(real(rate), gap, value)
+            new = _round_stochastically(value, old, counter)
+            target[i] = new
+
             if mirror is not None:
-                mirror[i] = _nearest(_widen(new), shown)  # A NaN here is a new one, or came from the mirror's type.
+                # A NaN here is a new one or came from the mirror's dtype, so `_nearest` leaves it a NaN.
+                mirror[i] = _nearest(_widen(new), shown)
             counter = np.uint32(counter + stride)
 
     return loop
 
 
 @register_jitable
-def _has_nonfinite(source: Any) -> bool:
-    found = np.uint32(0)  # Bits, because a loop that gathers booleans vectorises badly.
-    for i in range(len(source)):
-        value = _widen(source[i])
-        found = np.uint32(found | np.float32(value - value).view(np.uint32))
-    return bool(found)
-
-
-@register_jitable
 def _clamp(value: Any, largest: Any) -> Any:
+    """Limit a value to the finite range, by two selections that vectorise."""
     value = value if value < largest else largest
     return value if value > -largest else -largest
 
 
+# Operations that Numba lacks, in LLVM's terms. Numba calls an intrinsic with the types of its arguments. The intrinsic
+# returns its signature, and a function that emits its instructions for the values in `args`.
+
+_I16 = ir.IntType(16)
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
+_HALF = ir.HalfType()
+_FLOAT = ir.FloatType()
+
+
 @intrinsic
-def _widen(context: Any, element: Any) -> Any:
-    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if element == types.uint16:
-            word = ir.IntType(32)
-            return builder.bitcast(builder.shl(builder.zext(args[0], word), word(16)), ir.FloatType())
-        if element == types.int16:
-            return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+def _widen(typing_context: Any, element: Any) -> Any:
+    """An array element as a float. The bits of a half-precision number become a float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if element == _BFLOAT16:  # bfloat16 is the top half of a float32.
+            bits = builder.shl(builder.zext(args[0], _I32), _I32(16))
+            return builder.bitcast(bits, _FLOAT)
+        if element == _FLOAT16:
+            return builder.fpext(builder.bitcast(args[0], _HALF), _FLOAT)
         return args[0]
 
-    return (element if isinstance(element, types.Float) else types.float32)(element), generate
+    result = element if isinstance(element, types.Float) else types.float32
+    return result(element), generate
 
 
 @intrinsic
-def _nearest(context: Any, value: Any, like: Any) -> Any:
-    """A float as an element of another's type, rounded as torch casts it: to half precision by way of float32.
+def _nearest(typing_context: Any, value: Any, like: Any) -> Any:
+    """A float as an element of the type of `like`, rounded as torch casts it: to half precision by way of float32.
 
     In bfloat16 a NaN stays one only if its lower 16 bits are 0.
     """
 
-    def generate(target: Any, b: Any, signature: Any, args: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if isinstance(like, types.Float):
-            return target.cast(b, args[0], value, like)
-        word, half, single = ir.IntType(32), ir.IntType(16), target.cast(b, args[0], value, types.float32)
-        if like == types.int16:
-            return b.bitcast(b.fptrunc(single, ir.HalfType()), half)
-        bits = b.bitcast(single, word)
-        to_even = b.add(b.add(bits, word(0x7FFF)), b.and_(b.lshr(bits, word(16)), word(1)))
-        return b.trunc(b.lshr(to_even, word(16)), half)
+            return context.cast(builder, args[0], value, like)
+        single = context.cast(builder, args[0], value, types.float32)
+        if like == _FLOAT16:
+            return _emit_float16_bits(builder, single)
+        # Add just under half of bfloat16's spacing, and one more if the last bit kept is odd, so ties go to even.
+        bits = builder.bitcast(single, _I32)
+        last_bit_kept = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
+        bits = builder.add(builder.add(bits, _I32(0x7FFF)), last_bit_kept)
+        return _emit_top_half(builder, bits)
 
     return like(value, like), generate
 
 
 @intrinsic
-def _narrow(context: Any, value: Any, like: Any, counter: Any) -> Any:
-    """`rounding.round_`. In LLVM's terms, as Numba would widen integers to 64 bits."""
+def _round_stochastically(typing_context: Any, value: Any, like: Any, counter: Any) -> Any:
+    """A float as an element of the type of `like`, by the steps of `rounding.round_` if that is half precision.
 
-    def generate(target: Any, b: Any, signature: Any, args: Any) -> Any:
+    It is written in LLVM's terms because Numba would widen the integers to 64 bits.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        number, _, strided_counter = args
         if isinstance(like, types.Float):
-            return args[0]
-        word, half, single = ir.IntType(32), ir.IntType(16), ir.FloatType()
-        dropped = rounding.DROPPED_BITS[torch.bfloat16 if like == types.uint16 else torch.float16]
-        noise = b.mul(b.xor(args[2], b.lshr(args[2], word(16))), word(rounding.MULTIPLIER))
-        noise = b.lshr(noise, word(32 - dropped))
-
-        def with_noise(x: Any) -> Any:
-            bits = b.bitcast(x, word)
-            return b.select(b.fcmp_ordered("ord", x, x), b.add(bits, noise), bits)
-
-        if like == types.uint16:
-            return b.trunc(b.lshr(with_noise(args[0]), word(16)), half)
-        bits, tiny = b.bitcast(args[0], word), b.bitcast(single(rounding.FLOAT16_TINY), word)
-        small = b.icmp_unsigned("<", b.and_(bits, word(2**31 - 1)), tiny)
-        lift = b.bitcast(b.or_(b.select(small, tiny, word(0)), b.and_(bits, word(-(2**31)))), single)
-        rounded = b.bitcast(b.and_(with_noise(b.fadd(args[0], lift)), word(-(2**dropped))), single)
-        return b.bitcast(b.fptrunc(b.fsub(rounded, lift), ir.HalfType()), half)
+            return number
+        if like == _BFLOAT16:
+            dropped = rounding.DROPPED_BITS[torch.bfloat16]
+            return _emit_top_half(builder, _emit_bits_with_noise(builder, number, strided_counter, dropped))
+        dropped = rounding.DROPPED_BITS[torch.float16]
+        lift = _emit_float16_lift(builder, number)
+        bits = _emit_bits_with_noise(builder, builder.fadd(number, lift), strided_counter, dropped)
+        rounded = builder.bitcast(builder.and_(bits, _I32(-(2**dropped))), _FLOAT)
+        return _emit_float16_bits(builder, builder.fsub(rounded, lift))
 
     return like(value, like, types.uint32), generate
 
 
+def _emit_bits_with_noise(builder: Any, number: Any, strided_counter: Any, dropped: int) -> Any:
+    """The bits of a float32, with noise added to the lowest `dropped` of them. A NaN gets none."""
+    mixed = builder.xor(strided_counter, builder.lshr(strided_counter, _I32(16)))
+    mixed = builder.mul(mixed, _I32(rounding.MULTIPLIER))
+    noise = builder.lshr(mixed, _I32(32 - dropped))
+    bits = builder.bitcast(number, _I32)
+    is_not_nan = builder.fcmp_ordered("ord", number, number)
+    return builder.select(is_not_nan, builder.add(bits, noise), bits)
+
+
+def _emit_float16_lift(builder: Any, number: Any) -> Any:
+    """`FLOAT16_TINY` for a float32 of a smaller magnitude, and otherwise zero, with the number's sign."""
+    bits = builder.bitcast(number, _I32)
+    magnitude = builder.and_(bits, _I32(2**31 - 1))
+    sign = builder.and_(bits, _I32(-(2**31)))
+    tiny = builder.bitcast(_FLOAT(rounding.FLOAT16_TINY), _I32)
+    is_small = builder.icmp_unsigned("<", magnitude, tiny)
+    lift = builder.select(is_small, tiny, _I32(0))
+    return builder.bitcast(builder.or_(lift, sign), _FLOAT)
+
+
+def _emit_top_half(builder: Any, bits: Any) -> Any:
+    return builder.trunc(builder.lshr(bits, _I32(16)), _I16)
+
+
+def _emit_float16_bits(builder: Any, number: Any) -> Any:
+    return builder.bitcast(builder.fptrunc(number, _HALF), _I16)
+
+
 @intrinsic
-def _fma(context: Any, x: Any, y: Any, z: Any) -> Any:
+def _fma(typing_context: Any, x: Any, y: Any, z: Any) -> Any:
     """`x * y + z`, fused wherever the processor can, as in torch's own kernels."""
 
-    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = args[0].type
-        function = builder.module.declare_intrinsic("llvm.fmuladd", [kind], ir.FunctionType(kind, [kind] * 3))
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        real = args[0].type
+        function = builder.module.declare_intrinsic("llvm.fmuladd", [real], ir.FunctionType(real, [real] * 3))
         return builder.call(function, args)
 
     return z(z, z, z), generate
 
 
 @intrinsic
-def _claim(context: Any, address: Any) -> Any:
-    """The number of the job's next free block, taken atomically."""
+def _fetch_and_increment(typing_context: Any, address: Any) -> Any:
+    """The int64 at an address, to which one is added atomically. So no two threads get the same number."""
 
-    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word = ir.IntType(64)
-        return builder.atomic_rmw("add", builder.inttoptr(args[0], word.as_pointer()), word(1), "monotonic")
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = builder.inttoptr(args[0], _I64.as_pointer())
+        return builder.atomic_rmw("add", word, _I64(1), "monotonic")
 
     return types.int64(types.uintp), generate

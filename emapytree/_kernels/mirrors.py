@@ -1,57 +1,69 @@
-"""Cast copies of averages, which the view runs on, from torch's own operations.
+"""Mirrors: the cast copies of averages that the view of a half-precision model runs on.
 
 A mirror equals its average, rounded to nearest, unless its user has written to it. So an element that differs is an
-edit: it replaces the average's before an update, and afterwards the mirror is written again.
+*edit*. Before an update each edit replaces the average's element, and afterwards the mirror is written again.
+
+The fused kernels do both as they go. This file does them with torch's own operations, for all other mirrors.
 """
 
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.copies import copier
 from .._base.torch_private import foreach_copy_
-from .batch import Batch, cut
+from .batch import Batch, limits_for, split_into_batches
 from .pairs import Pair
 
-_SMALL = 2**14  # Pieces up to this size are joined, which is cheaper than a comparison of each.
+# Pieces of up to this many elements are joined, which is cheaper than a comparison of each.
+_SMALL = 2**14
 
-# Flat views of averages and of their mirrors, which are compared in one go.
-Run = tuple[list[Tensor], list[Tensor]]
+
+class _Mirrored(NamedTuple):
+    """Averages and, in the same order, their mirrors."""
+
+    averages: list[Tensor]
+    mirrors: list[Tensor]
 
 
 class Mirrors:
     """(average, mirror) pairs, grouped by devices and dtypes. Both methods need inference mode, and can be repeated."""
 
     def __init__(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-        groups: dict[tuple[Any, ...], tuple[list[Tensor], list[Tensor]]] = {}
+        groups: dict[tuple[Any, ...], _Mirrored] = {}
         for average, mirror in pairs:
             if average.numel():
-                key = average.device, average.dtype, mirror.device, mirror.dtype
-                averages, mirrors = groups.setdefault(key, ([], []))
-                averages.append(average)
-                mirrors.append(mirror)
+                kind = (average.device, average.dtype, mirror.device, mirror.dtype)
+                group = groups.setdefault(kind, _Mirrored([], []))
+                group.averages.append(average)
+                group.mirrors.append(mirror)
         self.groups = list(groups.values())
 
     def copy_edits(self) -> None:
-        for batch, mirrors, runs in self._batches:
-            if runs is None or any(starmap(_differ, runs)):
-                _copy_edits(batch, batch.columns[0], batch.sources(mirrors))
+        """Take what was written to the mirrors into the averages."""
+        for batch in self._batches:
+            if batch.may_have_edits():
+                batch.copy_edits()
 
     def write(self) -> None:
+        """Make each mirror its average, rounded to nearest."""
         for averages, mirrors in self.groups:
-            copier(mirrors[0], averages[0])(mirrors, averages)
+            copy = copier(mirrors[0], averages[0])
+            copy(mirrors, averages)
 
     @cached_property
-    def _batches(self) -> list[tuple[Batch, list[Tensor], list[Run] | None]]:
+    def _batches(self) -> list["_MirrorBatch"]:
         found = []
         for averages, mirrors in self.groups:
-            pairs = [Pair([average], mirror, True) for average, mirror in zip(averages, mirrors)]
-            bytes_each = 2 * averages[0].element_size() + 2 * mirrors[0].element_size() + 1
-            found += [(batch, mirrors, _runs(batch, mirrors)) for batch in cut(pairs, range(len(pairs)), bytes_each)]
+            pairs = [Pair([average], mirror, averaged=True) for average, mirror in zip(averages, mirrors)]
+            # `_MirrorBatch.copy_edits` holds two temporaries of each dtype, and a mask.
+            bytes_per_element = 2 * averages[0].element_size() + 2 * mirrors[0].element_size() + 1
+            limits = limits_for(averages[0], bytes_per_element)
+            for batch in split_into_batches(pairs, range(len(pairs)), limits):
+                found.append(_MirrorBatch(batch, mirrors))
         return found
 
 
@@ -60,34 +72,69 @@ def copy_edits(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     Mirrors(pairs).copy_edits()
 
 
-def _runs(batch: Batch, mirrors: list[Tensor]) -> list[Run] | None:
-    """How to learn that a batch has no edits, as is usual, without copying it. None where looking would not pay."""
-    pieces = list(zip(batch.columns[0], batch.sources(mirrors)))
-    if not all(tensor.is_cpu and tensor.is_contiguous() for piece in pieces for tensor in piece):
+class _MirrorBatch:
+    """A batch of averages, with the matching pieces of their mirrors."""
+
+    def __init__(self, batch: Batch, whole_mirrors: list[Tensor]) -> None:
+        self._batch = batch
+        self._averages = batch.columns[0]
+        self._mirrors = batch.sources(whole_mirrors)
+        self._comparisons = _plan_comparisons(self._averages, self._mirrors)
+
+    def may_have_edits(self) -> bool:
+        """False if a quick look shows none, as is usual. It copies less than `copy_edits` does."""
+        if self._comparisons is None:
+            return True
+        for averages, mirrors in self._comparisons:
+            shown = _joined(mirrors)
+            rounded = _joined(averages).to(shown.dtype, copy=True)
+            if _bytes_differ(rounded, shown):
+                return True
+        return False
+
+    def copy_edits(self) -> None:
+        values = self._averages[0].new_empty(self._batch.count)
+        shown = values.new_empty(self._batch.count, dtype=self._mirrors[0].dtype)
+        results = self._batch.fill(values, self._averages)
+        self._batch.fill(shown, self._mirrors)
+
+        # On the CPU a comparison of bytes is many times faster than `where`. On a device it would have to wait.
+        if values.is_cpu and not _bytes_differ(values.to(shown.dtype, copy=True), shown):
+            return
+        is_unedited = shown == values.to(shown.dtype)
+        torch.where(is_unedited, values, shown.to(values.dtype), out=values)
+        foreach_copy_(self._averages, results)
+
+
+def _plan_comparisons(averages: list[Tensor], mirrors: list[Tensor]) -> list[_Mirrored] | None:
+    """Flat views to compare in one go: each large piece by itself, and all the small ones together.
+
+    None where a look would not pay: on a device, or if a piece has no flat view.
+    """
+    if not all(tensor.is_cpu and tensor.is_contiguous() for tensor in averages + mirrors):
         return None
-    flat = [(average.view(-1), mirror.view(-1)) for average, mirror in pieces]
-    small = [piece for piece in flat if len(piece[0]) <= _SMALL]
-    runs = [([average], [mirror]) for average, mirror in flat if len(average) > _SMALL]
-    return [*runs, ([average for average, _ in small], [mirror for _, mirror in small])] if small else runs
-
-
-def _differ(averages: list[Tensor], mirrors: list[Tensor]) -> bool:
-    values, shown = (parts[0] if len(parts[0]) > _SMALL else _joined(parts) for parts in (averages, mirrors))
-    rounded = values.to(shown.dtype, copy=True)
-    return bool(rounded.view(torch.uint8).bitwise_xor_(shown.view(torch.uint8)).amax())
+    comparisons = []
+    small = _Mirrored([], [])
+    for average, mirror in zip(averages, mirrors):
+        if average.numel() > _SMALL:
+            comparisons.append(_Mirrored([average.view(-1)], [mirror.view(-1)]))
+        else:
+            small.averages.append(average.view(-1))
+            small.mirrors.append(mirror.view(-1))
+    if small.averages:
+        comparisons.append(small)
+    return comparisons
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts, out=parts[0].new_empty(0))  # Without `out`, autocast refuses the other half dtype.
+    """Flat tensors as one, which is a copy unless there is only a large one."""
+    if len(parts[0]) > _SMALL:
+        return parts[0]
+    # Without `out`, autocast refuses the half dtype that it does not cast to.
+    return torch.cat(parts, out=parts[0].new_empty(0))
 
 
-def _copy_edits(batch: Batch, averages: list[Tensor], mirrors: list[Tensor]) -> None:
-    values = averages[0].new_empty(batch.count)
-    shown = values.new_empty(batch.count, dtype=mirrors[0].dtype)
-    results = batch.fill(values, averages)
-    batch.fill(shown, mirrors)
-    rounded = values.to(shown.dtype)
-    # Edits are rare, and on the CPU a comparison of bytes is many times faster than `where`.
-    if not values.is_cpu or (rounded.view(torch.uint8) ^ shown.view(torch.uint8)).amax():
-        torch.where(shown == rounded, values, shown.to(values.dtype), out=values)
-        foreach_copy_(averages, results)
+def _bytes_differ(temporary: Tensor, other: Tensor) -> bool:
+    """Compare two flat tensors of one dtype. The first is overwritten."""
+    differences = temporary.view(torch.uint8).bitwise_xor_(other.view(torch.uint8))
+    return bool(differences.amax())

@@ -1,7 +1,10 @@
-"""The look at the live values that `on_nonfinite` asks for: a quick one for suspects, and a close one at those."""
+"""The search of the live values that `on_nonfinite` asks for.
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+A quick look, by one reduction of each source, finds the *suspects*. A suspect need not be at fault: its sum may have
+overflowed, or it may be a mask whose infinities its average has too. So each suspect then gets a close look.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,71 +12,98 @@ from torch import Tensor
 from .._base import memory
 from .._base.torch_private import foreach_norm, inference_mode
 
+# The close look takes this many elements at a time, which bounds its temporaries.
+_PIECE_ELEMENTS = 2**20
+
 
 class Search:
-    """The floating-point sources at some places, grouped by device and dtype. It holds none of them.
+    """The places of the floating-point sources, grouped by device and dtype. It holds none of the sources.
 
-    It waits for each device once, and again only for a suspect that is new: the last ones, such as a constant mask,
-    are looked at closely before the wait.
+    It waits for each device once, and again only for a suspect that is new. The suspects of the last search, such as
+    a constant mask, get their close look before the wait.
     """
 
-    def __init__(self, averages: Sequence[Tensor], sources: Sequence[Tensor], places: Iterable[int]) -> None:
+    def __init__(self, averages: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         self._averages = averages
-        self._suspects: list[int] = []
-        self._devices: dict[torch.device, dict[torch.dtype, list[int]]] = {}
-        for place in places:
-            source = sources[place]
-            is_packed = str(source.dtype).endswith("_x2")  # float4 has neither NaN nor infinity.
-            if source.numel() and (source.is_floating_point() or source.is_complex()) and not is_packed:
-                self._devices.setdefault(source.device, {}).setdefault(source.dtype, []).append(place)
+        self._last_suspects: list[int] = []
+        self._places: dict[torch.device, dict[torch.dtype, list[int]]] = {}
+        for place, source in enumerate(sources):
+            if _can_be_nonfinite(source):
+                by_dtype = self._places.setdefault(source.device, {})
+                by_dtype.setdefault(source.dtype, []).append(place)
 
-    def find(self, sources: Sequence[Tensor], suspects: list[int]) -> int | None:
-        """The first place, of its own and these others, whose source has a NaN or an infinity its average lacks."""
-        if not (suspects or self._devices):
-            return None
-        sound: dict[int, Any] = {}
+    def find(self, sources: Sequence[Tensor]) -> int | None:
+        """The first place whose source has a NaN, or an infinity that its average lacks."""
         with inference_mode(True):
-            for device, groups in self._devices.items():
-                places = [place for group in groups.values() for place in group]
-                known = [place for place in self._suspects if sources[place].device == device]
-                flags = [look_finite([sources[place] for place in group]) for group in groups.values()]
-                flags += [_is_sound(self._averages[place], sources[place])[None] for place in known]
-                answers = torch.cat(flags).tolist()
-                suspects = suspects + [place for place, is_finite in zip(places, answers) if not is_finite]
-                sound.update(zip(known, answers[len(places) :]))
-            self._suspects = sorted(suspects)
-            for place in self._suspects:
-                if not (sound[place] if place in sound else _is_sound(self._averages[place], sources[place])):
+            suspects: dict[int, bool | None] = {}
+            for device in self._places:
+                suspects |= self._suspects_on(device, sources)
+            self._last_suspects = sorted(suspects)
+
+            for place in self._last_suspects:
+                is_sound = suspects[place]
+                if is_sound is None:
+                    is_sound = bool(_is_sound(self._averages[place], sources[place]))
+                if not is_sound:
                     return place
         return None
+
+    def _suspects_on(self, device: torch.device, sources: Sequence[Tensor]) -> dict[int, bool | None]:
+        """The places of a device's suspects, each with the verdict of its close look, or None if it has had none."""
+        places = []
+        flags = []
+        for group in self._places[device].values():
+            places += group
+            flags.append(look_finite([sources[place] for place in group]))
+        old_suspects = [place for place in self._last_suspects if sources[place].device == device]
+        for place in old_suspects:
+            flags.append(_is_sound(self._averages[place], sources[place]).unsqueeze(0))
+
+        answers = torch.cat(flags).tolist()  # This is the one wait for the device.
+        verdicts = dict(zip(old_suspects, answers[len(places) :]))
+        return {place: verdicts.get(place) for place, is_finite in zip(places, answers) if not is_finite}
 
 
 def look_finite(tensors: list[Tensor]) -> Tensor:
     """A flag for each tensor of one device and dtype: true only if it is finite, false also if its sum overflows."""
     first = tensors[0]
-    if _is_narrow(first):
+    if _lacks_reductions(first):
         totals = [_widened(tensor).sum() for tensor in tensors]
     elif first.is_cpu:
-        totals = list(map(torch.sum, tensors))
+        totals = [tensor.sum() for tensor in tensors]
     else:
         # The largest magnitude cannot overflow, but only CUDA's is known to carry a NaN through.
-        totals = list(foreach_norm(tensors, torch.inf if first.is_cuda else 2))
+        order = torch.inf if first.is_cuda else 2
+        totals = list(foreach_norm(tensors, order))
     # Without `out`, autocast refuses the half dtype that it does not cast to.
     return torch.stack(totals, out=totals[0].new_empty(len(totals))).isfinite()
 
 
-def _is_narrow(tensor: Tensor) -> bool:
-    """float8 and complex32 have no reductions."""
+def _is_sound(average: Tensor, source: Tensor) -> Tensor:
+    """The close look: a flag, on the source's device, of whether each element is finite or equals its average."""
+    flags = []
+    for old, live in memory.pieces([average, source], _PIECE_ELEMENTS):
+        live = _widened(live.to(old.device))
+        is_sound = live.isfinite() | (live == _widened(old))
+        flags.append(is_sound.all())
+    return torch.stack(flags).all().to(source.device)
+
+
+def _can_be_nonfinite(tensor: Tensor) -> bool:
+    if tensor.numel() == 0:
+        return False
+    if str(tensor.dtype).endswith("_x2"):  # Packed float4 has neither NaN nor infinity.
+        return False
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _lacks_reductions(tensor: Tensor) -> bool:
+    """True for float8 and complex32, which torch cannot sum."""
     return tensor.element_size() == 1 or tensor.dtype == torch.complex32
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32) if _is_narrow(tensor) else tensor
-
-
-def _is_sound(average: Tensor, source: Tensor) -> Tensor:
-    flags = []
-    for old, live in memory.pieces([average, source], 2**20):
-        live, old = _widened(live.to(old.device)), _widened(old)
-        flags.append((live.isfinite() | (live == old)).all())
-    return torch.stack(flags).all().to(source.device)
+    """The tensor in a dtype that torch can sum."""
+    if not _lacks_reductions(tensor):
+        return tensor
+    return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)

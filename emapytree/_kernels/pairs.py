@@ -1,83 +1,118 @@
-"""The unit of work that every kernel takes."""
+"""The vocabulary of this folder: a `Pair` to update, a `Step` that writes, and a `Kernel` that gives steps."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from math import gcd
 from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from .._base import memory
 
-# One write to the averages. Where it is a single call into C, no interrupt can fall inside it.
-Step = Callable[[], object]
-_CALL = getattr(operator, "call", operator.methodcaller("__call__"))  # The quicker one needs Python 3.11.
 _T = TypeVar("_T")
+
+# One write to the averages. A lerp cannot be repeated, so its step is a single call into C, such as a `partial` of a
+# torch operation: Python raises no interrupt inside one. Any other step must be safe to repeat.
+Step = Callable[[], object]
+
+# Calls its argument, from C. `operator.call` is the quicker of the two, but needs Python 3.11.
+_CALL = getattr(operator, "call", operator.methodcaller("__call__"))
 
 
 class Pair(NamedTuple):
     """The averages of one leaf, and the live values that they move toward."""
 
     targets: Sequence[Tensor]  # The averages. The nth moves by the nth rate of an update.
-    source: Tensor
-    averaged: bool  # Else it is copied.
-    trained: bool = False
-    position: int = 0  # Where the first element stands in the stream of rounding noise.
-    mirror: Tensor | None = None  # A cast copy of the first target on its device: see mirrors.py.
+    source: Tensor  # The live values, which are only read.
+    averaged: bool  # False for a leaf that every update copies, such as a counter.
+    trained: bool = False  # Whether the source needs gradients. See foreach.py for what follows from that.
+    position: int = 0  # Where the first element stands in the stream of rounding noise. See rounding.py.
+    mirror: Tensor | None = None  # A cast copy of the first target, on its device. See mirrors.py.
+
+    def with_source(self, source: Tensor) -> "Pair":
+        return Pair(self.targets, source, self.averaged, self.trained, self.position, self.mirror)
 
 
 class Kernel(Protocol):
-    """Built from averaged pairs that agree in devices and dtypes.
+    """The arithmetic for a list of averaged pairs that agree in devices and dtypes, from which it is built.
 
-    Every kernel computes `a += rate * (b - clamp(a))`, where `clamp` limits to the finite range. For
-    finite values that is a lerp. An infinite `a` stays so, where a lerp would take inf - inf.
-
-    A kernel may also have `suspects()`, which lists its pairs whose source is not finite, and `run(rates, seed, done)`,
-    a quicker `make(steps(rates, seed), done)` that needs no inference mode.
+    Every kernel computes `a += rate * (b - clamp(a))`, where `a` is an average, `b` is its source, and `clamp` limits
+    to the finite range. For finite values that is a lerp. An infinite `a` stays so, where a lerp would take inf - inf.
     """
 
     name: str
-    # Whether its steps take the edits of each pair's mirror and write it again, as mirrors.py lays down. If so, it
-    # is given only mirrors that pass `has_flat_mirror`, and some of its pairs may have none.
+    # Whether its steps take in the edits of each pair's mirror and write the mirror again, as mirrors.py lays down.
+    # If so, it is given only mirrors that pass `has_flat_mirror`, and some of its pairs may have none.
     keeps_mirrors: bool
+
+    def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
+        """The writes of one update. Each must be made, in inference mode, before the next is asked for.
+
+        Only the steps themselves write an average, and asking again gives as many. So an update that was
+        interrupted can be finished by skipping the steps that were made, as `run_remaining` does.
+        """
 
     def rebind(self, sources: Sequence[Tensor] | None) -> bool:
         """Read from these tensors, one for each pair and laid out as its source was, and hold no older one.
 
-        False if it cannot, as when `addresses` refuses them: the kernel is then dropped. After None, it is not
-        run until it has others. The pass keeps the current sources alive.
-        """
+        After None, the kernel is not run until it has others. The pass keeps the current sources alive.
 
-    def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
-        """The writes of one update, each to be made before the next is asked for.
-
-        Only the steps themselves write an average, and asking again gives as many, so that an update which
-        was interrupted can be finished by skipping those that were made.
+        Returns:
+            False if the kernel cannot read them, in which case the pass drops it.
         """
 
 
-def make(steps: Iterable[Step], done: list[object]) -> None:
-    """Make the steps that `done` has no entry for, and add one for each."""
-    # All in C, so that no interrupt falls between a step and its entry.
-    done.extend(map(_CALL, islice(steps, len(done), None) if done else steps))
+def run_remaining(steps: Iterable[Step], done: list[object]) -> None:
+    """Make the steps that `done` has no entry for, and add an entry for each."""
+    remaining = islice(steps, len(done), None)
+    # A `for` loop could be interrupted between a step and its entry. `extend` and `map` do both in C, where Python
+    # raises no interrupt.
+    done.extend(map(_CALL, remaining))
+
+
+make = run_remaining
+
+
+def pick(items: list[_T], places: Sequence[int]) -> list[_T]:
+    """The items at these places, which are distinct and in order. For all the places, that is the list itself."""
+    if len(places) == len(items):
+        return items
+    return [items[place] for place in places]
+
+
+def columns_of(rows: Iterable[Sequence[Tensor]]) -> list[list[Tensor]]:
+    """From each pair's targets to the lists that a foreach operation takes: all first targets, all second ones..."""
+    return [list(column) for column in zip(*rows)]
+
+
+# What the fused kernels need of a pair.
 
 
 def is_flat(pair: Pair) -> bool:
     """Whether a kernel can treat each tensor of the pair as an aligned array, element for element."""
     tensors = [*pair.targets, pair.source]
-    return (
-        memory.dense_alike(tensors)
-        and not pair.source.is_neg()
-        and pair.source.data_ptr() != 0  # Autograd gives some gradients as zeros that have no memory.
-        and not any(tensor.data_ptr() % tensor.element_size() for tensor in tensors)
-    )
+    if not memory.dense_alike(tensors):
+        return False
+    if pair.source.is_neg():  # torch negates such a tensor as it reads it, so its memory has the wrong sign.
+        return False
+    if pair.source.data_ptr() == 0:  # Autograd gives some gradients as zeros that have no memory.
+        return False
+    return all(tensor.data_ptr() % tensor.element_size() == 0 for tensor in tensors)
 
 
 def has_flat_mirror(pair: Pair) -> bool:
     """Whether the pair has a mirror that a fused kernel can treat as a second array like the source."""
-    mirror = pair.mirror
-    return mirror is not None and mirror.dtype == pair.source.dtype and is_flat(pair._replace(source=mirror))
+    if pair.mirror is None or pair.mirror.dtype != pair.source.dtype:
+        return False
+    return is_flat(pair.with_source(pair.mirror))
+
+
+def addresses_of(pair: Pair) -> list[int]:
+    """Where the source, the mirror and each target start. A missing mirror has the address 0."""
+    mirror = 0 if pair.mirror is None else pair.mirror.data_ptr()
+    targets = [target.data_ptr() for target in pair.targets]
+    return [pair.source.data_ptr(), mirror, *targets]
 
 
 def table_row(pair: Pair) -> tuple[int, ...]:
@@ -86,16 +121,21 @@ def table_row(pair: Pair) -> tuple[int, ...]:
     return pair.source.numel(), pair.position, 0, pair.source.data_ptr(), mirror, *(t.data_ptr() for t in pair.targets)
 
 
-def addresses(sources: Sequence[Tensor]) -> list[int] | None:
-    """Where tensors of one dtype start, or None if one is misaligned, negated or without memory: strides hide that."""
-    found = list(map(Tensor.data_ptr, sources))
-    size = sources[0].element_size()
-    return found if gcd(size, *found) == size and all(found) and not any(map(Tensor.is_neg, sources)) else None
+def flat_addresses(sources: Sequence[Tensor]) -> list[int] | None:
+    """Where new sources of one dtype start, or None if a fused kernel cannot read one of them.
+
+    They are known to have the strides of flat ones, so this repeats only the other tests of `is_flat`.
+    """
+    addresses = [source.data_ptr() for source in sources]
+    element_size = sources[0].element_size()
+    all_aligned = math.gcd(*addresses) % element_size == 0
+    any_negated = any(map(Tensor.is_neg, sources))
+    if not all_aligned or any_negated or 0 in addresses:
+        return None
+    return addresses
 
 
-def pick(items: list[_T], places: Sequence[int]) -> list[_T]:
-    """The items at these places, which are distinct and in order."""
-    return items if len(places) == len(items) else [items[place] for place in places]
+addresses = flat_addresses
 
 
 def batches(pairs: Iterable[Pair], limit: int) -> Iterator[list[Pair]]:

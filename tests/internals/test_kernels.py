@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from emapytree import _kernels
 from emapytree._guard import probe
-from emapytree._kernels import choice, cpu, staging, threads
+from emapytree._kernels import choice, cpu, passes, staging, threads
 
 from helpers import copied, python, run, same, shift, started
 
@@ -126,7 +125,7 @@ def test_staging_through_bounded_buffers_changes_no_bit(store, kernel, monkeypat
 
     monkeypatch.setattr(staging, "BUFFER_BYTES", 50_000)
     monkeypatch.setattr(staging, "buffer_like", buffer_like)
-    monkeypatch.setattr(_kernels, "crosses_devices", crosses_devices)
+    monkeypatch.setattr(passes, "crosses_devices", crosses_devices)
     same(averaged(torch.bfloat16, store), direct)
     assert [(buffer.dtype, buffer.nbytes) for buffer in buffers] == [(torch.bfloat16, 50_000)] * 2
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from emapytree import EMAPytree, PostHocEMA, _engine, _kernels, functional
-from emapytree._kernels import staging
+from emapytree import EMAPytree, PostHocEMA, _engine, functional
+from emapytree._kernels import passes, staging
 from emapytree._update import runners
 
 import test_cuda
@@ -118,7 +118,7 @@ def overlapped(device=None):
     ids=["the side stream's wait", "the wait for it", "the worker's wait", "record_stream", "staging's wait"],
 )
 def test_the_simulation_notices_what_is_removed(machine, mutated, monkeypatch, module, removed, scenario, fault):
-    owner, name = (_engine, "Overlap") if module is runners else (_kernels, "Staged")
+    owner, name = (_engine, "Overlap") if module is runners else (passes, "Staged")
     monkeypatch.setattr(owner, name, getattr(mutated(module, removed, "pass"), name))
     scenario()
     assert any(found.startswith(fault) for found in machine.faults)
