@@ -224,6 +224,12 @@ def test_a_shared_leaf_gives_way_to_another_tensor_class(first):
     assert torch.equal(weight, before["0.weight"] + X[:3])
 
 
+def test_an_element_of_a_shared_leaf_is_formatted_as_a_number():
+    model = with_unsaved_buffer()
+    view = started(model, trainable_only=True).ema_model
+    assert f"{view[0].bias[0]:.4f}" == f"{model[0].bias[0]:.4f}"
+
+
 def test_a_swap_of_a_frozen_base_keeps_the_class_of_its_input_and_leaves_no_trace():
     model, run = build("frozen padded encoder")
     ema = started(model, trainable_only=True)

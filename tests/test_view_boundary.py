@@ -364,6 +364,20 @@ def test_a_held_alias_of_a_frozen_stored_leaf_can_be_written_again_and_again(dty
         assert ema.weights()["0.weight"].unique().tolist() == [value]
 
 
+def test_a_merge_by_a_layer_that_keeps_no_flag_leaves_the_average_alone():
+    class Adapted(nn.Linear):
+        def merge(self):
+            self.weight.data += self.delta
+            del self.delta
+
+    model = Adapted(3, 3).requires_grad_(False)
+    model.delta = nn.Parameter(torch.ones(3, 3))
+    ema = started(model)
+    ema.ema_model.merge()
+    with pytest.warns(UserWarning, match="'delta' was removed"):
+        same(ema.weights(), model)
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_a_cast_to_float8_and_back_leaves_the_store_its_digits(dtype):
     ema = started(nn.Linear(30, 30))

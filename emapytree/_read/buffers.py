@@ -14,9 +14,8 @@ from .._base.copies import copy_all
 from .._base.memory import plain
 from .._store.store import Store, group
 from .._tree import leaves
-from .._tree.walk import Walk
 from .casts import is_cast_of
-from .link import is_same
+from .link import Change, Form, is_same
 
 # torch counts the writes to a tensor, except those through `.data`. Finding those takes a pass over the values. A read
 # makes it for a buffer of up to so many elements. An update does for all, unless they pass this share of the average.
@@ -33,12 +32,12 @@ def can_follow(buffer: Any) -> bool:
 class _Buffer:
     """A copy of one live buffer, the `source`. It is written through `memory`, so torch counts only others' writes."""
 
-    def __init__(self, paths: list[str], live: Tensor, device: torch.device) -> None:
+    def __init__(self, paths: list[str], live: Tensor, form: Form) -> None:
         self.paths = paths
         self.source = plain(live)
-        self.live_form = live.dtype, device  # The user may have cast the view since.
+        self.live_form = form  # The user may have cast the view since.
         self.leaf = live  # For its class, until the next line.
-        self.renew(live.dtype, device)
+        self.renew(*form)
 
     @torch.inference_mode(False)
     def renew(self, dtype: torch.dtype, device: torch.device) -> None:
@@ -91,8 +90,9 @@ class Buffers:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._all: list[_Buffer] = []
-        self._live_modules: dict[str, nn.Module] = {}
-        self.own_modules: dict[str, nn.Module] = {}  # The view's, by prefix. The view keeps this current.
+        # The modules of both trees by prefix, which the view keeps current.
+        self.live_modules: dict[str, nn.Module] = {}
+        self.own_modules: dict[str, nn.Module] = {}
         self._sort()
 
     def __bool__(self) -> bool:
@@ -104,64 +104,37 @@ class Buffers:
     def _sort(self) -> None:
         """Choose the buffers that each update copies, whether or not torch has counted a write."""
         chosen = {buffer for buffer in self._all if buffer.memory.device == buffer.source.device}
-        if chosen:
+        large = {buffer for buffer in chosen if buffer.memory.numel() > _SMALL}
+        if large:
             affordable = _SHARE_OF_AVERAGE * sum(slot.tensors[0].nbytes for slot in self._store.slots)
-            if sum(buffer.memory.nbytes for buffer in chosen) > affordable:
-                chosen = {buffer for buffer in chosen if buffer.memory.numel() <= _SMALL}
+            if sum(buffer.memory.nbytes for buffer in large) > affordable:
+                chosen -= large
         self._always_copied = [buffer for buffer in self._all if buffer in chosen or buffer.source.is_inference()]
 
     # Following the live tree.
 
-    def follow(self, live: Walk) -> bool:
-        """Match a walk of the live tree. True if there is a new leaf, so that the modules must be copied again."""
-        found = {path: buffer for path, buffer in live.non_persistent.items() if can_follow(buffer)}
+    def follow(self, live: Mapping[str, Tensor]) -> Change:
+        """Have a copy of each of these live buffers, for which `can_follow` holds."""
         old = {tuple(buffer.paths): buffer for buffer in self._all}
-        self._live_modules = dict(live.modules)
         self._all = []
-        changed = False
-        for paths in group(found, lambda path: id(found[path])):
-            tensor = found[paths[0]]
+        change = Change.NONE
+        for paths in group(live, lambda path: id(live[path])):
+            tensor = live[paths[0]]
             buffer = old.get(tuple(paths))
-            if buffer is None or buffer.live_form != self._form(tensor):
-                buffer = _Buffer(paths, tensor, self._form(tensor)[1])
-                changed = True
+            form = tensor.dtype, self._store.other_device() or tensor.device
+            if buffer is None or buffer.live_form != form or buffer.source.dim() != tensor.dim():
+                buffer = _Buffer(paths, tensor, form)
+                change = Change.REMADE
             elif not is_same(plain(tensor), buffer.source):
-                self._rebind(buffer, tensor)
+                buffer.source = plain(tensor)
+                buffer.copy_from_source()
+                self._put_in_place(buffer)
+                # A cache that a module made anew comes with the numbers that describe it, like its length and scale.
+                self._take_numbers(buffer, (int, float))
+                change = max(change, Change.REBOUND)
             self._all.append(buffer)
         self._sort()
-        return changed
-
-    def rebound(self, unstored: Mapping[str, Any]) -> list[tuple[_Buffer, Tensor]] | None:
-        """The buffers whose live ones have new memory, each with that. None if more than that has changed."""
-        found = []
-        for buffer in self._all:
-            tensor: Any = unstored.get(buffer.paths[0])
-            if not can_follow(tensor) or any(unstored.get(path) is not tensor for path in buffer.paths):
-                return None
-            if not is_same(plain(tensor), buffer.source):
-                if tensor.dim() != buffer.source.dim() or self._form(tensor) != buffer.live_form:
-                    return None
-                found.append((buffer, tensor))
-        return found
-
-    def rebind(self, rebound: list[tuple[_Buffer, Tensor]]) -> bool:
-        """Follow what `rebound` has found. True if a leaf has new memory."""
-        is_resized = any(tensor.shape != buffer.memory.shape for buffer, tensor in rebound)
-        for buffer, tensor in rebound:
-            self._rebind(buffer, tensor)
-        if is_resized:
-            self._sort()
-        return is_resized
-
-    def _rebind(self, buffer: _Buffer, live: Tensor) -> None:
-        buffer.source = plain(live)
-        buffer.copy_from_source()
-        self._put_in_place(buffer)
-        # A cache that a module made anew comes with the numbers that describe it, such as its length and its scale.
-        self._take_numbers(buffer, (int, float))
-
-    def _form(self, live: Tensor) -> tuple[torch.dtype, torch.device]:
-        return live.dtype, self._store.other_device() or live.device
+        return change
 
     def copy_changed(self) -> bool:
         """Before a read: copy the buffers that have changed in the live tree. True if there was one."""
@@ -188,7 +161,7 @@ class Buffers:
     def _take_numbers(self, buffer: _Buffer, kinds: tuple[type, ...]) -> None:
         for prefix, _ in map(_split, buffer.paths):
             if prefix in self.own_modules:
-                attributes = vars(self._live_modules[prefix]).items()
+                attributes = vars(self.live_modules[prefix]).items()
                 numbers = {key: value for key, value in attributes if type(value) in kinds}
                 numbers |= {key: value.clone() for key, value in attributes if _is_scalar_tensor(value)}
                 vars(self.own_modules[prefix]).update(numbers)

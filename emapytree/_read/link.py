@@ -16,6 +16,8 @@ from .._tree import leaves
 from .casts import unchanged_by_casts
 from .protection import Protection, can_protect
 
+Form = tuple[torch.dtype, torch.device]
+
 
 class State(enum.Enum):
     """Where a link's leaf is, and so what its values mean."""
@@ -26,6 +28,14 @@ class State(enum.Enum):
     BY_VALUE = enum.auto()  # It cannot stand on a tensor, like a big-endian array. Each update writes it anew.
 
 
+class Change(enum.IntEnum):
+    """What following the live tree has done to the view's leaves. Of several changes, the greatest counts."""
+
+    NONE = 0
+    REBOUND = 1  # A leaf shows another tensor, of the same kind and number of dimensions.
+    REMADE = 2  # A leaf is new, or is of another kind, so the modules must be copied again.
+
+
 class Link:
     """A mutable leaf of the view, which shows a `source`: an average, or a live tensor that is not stored.
 
@@ -33,10 +43,10 @@ class Link:
     copy. The library writes only to memory that it allocated, whatever the leaf is rebound to.
     """
 
-    def __init__(self, paths: list[str], live: Any, source: Tensor, form: Any, *, protected: bool) -> None:
+    def __init__(self, paths: list[str], live: Any, source: Tensor, form: Form, *, protected: bool) -> None:
         self.paths = paths
         self.source = source
-        self.live_form = form  # The dtype and device that the live tree last asked for. The user may have cast since.
+        self._live_form = form  # What the live tree last asked for. The user may have cast the leaf since.
         self._is_protected = protected
         self._protection: Protection | None = None
         self._rewritten_to: Hashable = None  # The memory in which its layer left the leaf.
@@ -60,9 +70,23 @@ class Link:
         """Those of the leaf, or of what has taken its place."""
         return plain(leaves.as_tensor(self.paths[0], self.leaf if leaf is None else leaf))
 
-    def suits(self, live: Any) -> bool:
-        """Whether the leaf is of the same kind as this live one."""
-        return all(isinstance(live, kind) == isinstance(self.leaf, kind) for kind in (Tensor, nn.Parameter))
+    def suits(self, paths: list[str], live: Any) -> bool:
+        """Whether this link can go on standing for a live leaf with these paths."""
+        is_same_kind = all(isinstance(live, kind) == isinstance(self.leaf, kind) for kind in (Tensor, nn.Parameter))
+        return is_same_kind and paths == self.paths
+
+    def follow(self, source: Tensor, form: Form) -> Change:
+        """Show this source. The leaf keeps the form that its user gave it, unless the live tree asks for a new one."""
+        if form != self._live_form:
+            self._live_form = form
+            self.show(source, *form)
+            return Change.REMADE
+        if is_same(source, self.source):
+            return Change.NONE
+        leaf = self.leaf
+        dimensions = self.source.dim()
+        self.show(source, self.base.dtype, self.base.device)
+        return Change.REBOUND if self.leaf is leaf and source.dim() == dimensions else Change.REMADE
 
     def show(self, source: Tensor, dtype: torch.dtype, device: torch.device) -> None:
         """Stand on a new base. The leaf stays the same object if it can."""
@@ -124,7 +148,7 @@ class StoredLink(Link):
         super().__init__(slot.paths, live, slot.tensors[0], self.form_for(slot), protected=protected)
 
     @staticmethod
-    def form_for(slot: Slot) -> tuple[torch.dtype, torch.device]:
+    def form_for(slot: Slot) -> Form:
         return slot.spec.dtype, slot.tensors[0].device
 
     @property
@@ -192,7 +216,7 @@ class Sharing(enum.Enum):
 class SharedLink(Link):
     """Shows a live tensor that is not stored. It is protected, and what the user writes to it is dropped."""
 
-    def __init__(self, paths: list[str], live: Any, form: tuple[torch.dtype, torch.device]) -> None:
+    def __init__(self, paths: list[str], live: Any, form: Form) -> None:
         self.sharing = Sharing.LIVE
         super().__init__(paths, live, plain(live), form, protected=True)
 

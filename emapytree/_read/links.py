@@ -13,7 +13,7 @@ from .._store.store import Slot, Store, group
 from .._tree import leaves
 from .._tree.walk import Walk
 from .casts import is_cast_of
-from .link import Link, SharedLink, Sharing, State, StoredLink, is_same, unlinked
+from .link import Change, Link, SharedLink, Sharing, State, StoredLink, unlinked
 from .protection import can_protect
 
 
@@ -61,82 +61,53 @@ class Links:
 
     # Following the live tree.
 
-    def follow_stored(self, live: Walk, protected: Collection[str]) -> bool:
-        """Link a leaf to each slot. True if the modules must be copied again."""
+    def follow_stored(self, live: Walk, protected: Collection[str]) -> Change:
+        """Link a leaf to each slot whose live leaf is mutable."""
         old = self.stored
         self.stored = {}
-        changed = False
+        change = Change.NONE
         for slot in self._store.slots:
             path = slot.paths[0]
             leaf = live.leaves[path]
             if leaves.is_immutable(leaf):
                 continue
             link = old.get(path)
-            form = StoredLink.form_for(slot)
-            if link is None or link.paths != slot.paths or not link.suits(leaf):
+            if link is None or not link.suits(slot.paths, leaf):
                 link = StoredLink(slot, leaf, protected=path in protected)
-                changed = True
-            elif form != link.live_form:
-                link.show(slot.tensors[0], *form)
-                changed = True
-            elif not is_same(slot.tensors[0], link.source):
-                link.show(slot.tensors[0], link.base.dtype, link.base.device)
-                changed = True
+                change = Change.REMADE
+            elif link.follow(slot.tensors[0], StoredLink.form_for(slot)):
+                change = Change.REMADE  # The modules may keep views of the old average.
             link.slot = slot
-            link.live_form = form
             self.stored[path] = link
-        return changed
+        return change
 
-    def follow_unstored(self, unstored: Mapping[str, Any], saved: Collection[str]) -> bool:
-        """Link a leaf to each of these live ones. True if the modules must be copied again."""
-        old_links, old_unlinked = self.shared, self._unlinked
+    def follow_unstored(self, unstored: Mapping[str, Any]) -> Change:
+        """Give the view a leaf for each of these live ones."""
+        old_links = self.shared
+        old_unlinked = self._unlinked
         self.shared = {}
         self._unlinked = {}
-        changed = False
+        change = Change.NONE
         for paths in group(unstored, lambda path: id(unstored[path])):
             path = paths[0]
             leaf = unstored[path]
-            if path not in saved or not _can_link(leaf):
+            is_saved = path in self._store.shared
+            if is_saved and _can_link(leaf):
+                link = old_links.get(path)
+                form = leaf.dtype, self._store.other_device() or leaf.device
+                if link is None or not link.suits(paths, leaf):
+                    link = SharedLink(paths, leaf, form)
+                    change = Change.REMADE
+                else:
+                    change = max(change, link.follow(plain(leaf), form))
+                self.shared[path] = link
+            else:
                 pair = old_unlinked.get(path)
                 if pair is None or pair[0] is not leaf:
-                    pair = leaf, unlinked(leaf, path in saved)
-                    changed = True
+                    pair = leaf, unlinked(leaf, is_saved)
+                    change = Change.REMADE
                 self._unlinked.update(dict.fromkeys(paths, pair))
-                continue
-            link = old_links.get(path)
-            form = self._shared_form(leaf)
-            if link is None or link.paths != paths or not link.suits(leaf):
-                link = SharedLink(paths, leaf, form)
-                changed = True
-            elif form != link.live_form:
-                link.show(plain(leaf), *form)
-                link.live_form = form
-                changed = True
-            elif not is_same(plain(leaf), link.source):
-                before = link.leaf
-                link.show(plain(leaf), link.base.dtype, link.base.device)
-                changed |= link.leaf is not before
-            self.shared[path] = link
-        return changed
-
-    def rebound(self, unstored: Mapping[str, Any]) -> list[tuple[SharedLink, Tensor]] | None:
-        """The shared leaves whose live ones have new memory, each with that. None if more than that has changed."""
-        if any(unstored.get(path) is not live for path, (live, _) in self._unlinked.items()):
-            return None
-        found = []
-        for path, link in self.shared.items():
-            leaf: Any = unstored.get(path)
-            if not _can_link(leaf) or any(unstored.get(alias) is not leaf for alias in link.paths):
-                return None
-            source = plain(leaf)
-            if not is_same(source, link.source):
-                if link.is_copy or source.dim() != link.source.dim() or self._shared_form(source) != link.live_form:
-                    return None
-                found.append((link, source))
-        return found
-
-    def _shared_form(self, leaf: Tensor) -> tuple[torch.dtype, torch.device]:
-        return leaf.dtype, self._store.other_device() or leaf.device
+        return change
 
     # Following what the user does to them.
 

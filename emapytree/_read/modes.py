@@ -121,12 +121,12 @@ def refuse_if_forward_writes(walk: Walk, shared: set[str]) -> None:
 
 def merged_flags(walk: Walk) -> list[tuple[Any, bool]]:
     """Adapter layers, each with whether it is merged."""
-    return [(module, bool(module.merged)) for _, module in walk.modules if quirks.can_merge(module)]
+    return [(module, bool(module.merged)) for _, module in walk.modules if quirks.has_merged_flag(module)]
 
 
 def trained_adapters(walk: Walk) -> dict[str, Any]:
     """By path, the adapter layers that train beside a frozen weight. To be merged is a passing state for them."""
-    layers = ((prefix[:-1], module) for prefix, module in walk.modules if quirks.can_merge(module))
+    layers = ((prefix[:-1], module) for prefix, module in walk.modules if quirks.has_merged_flag(module))
     return {path: layer for path, layer in layers if {p.requires_grad for p in layer.parameters()} == {True, False}}
 
 

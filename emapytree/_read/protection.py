@@ -67,6 +67,9 @@ class Protected(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self._unprotected(), memo)
 
+    def __format__(self, specification: str) -> str:
+        return format(plain(self), specification)
+
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return repr(self._unprotected())
 

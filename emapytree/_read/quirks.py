@@ -15,7 +15,13 @@ PASSIVE_MODULES = ("torch.nn.modules.module", "torch.nn.parallel.distributed", "
 
 
 def can_merge(module: nn.Module) -> bool:
-    """Whether this layer can add an adapter to its weight. It then says in `merged` whether it has."""
+    """Whether this layer can add an adapter to its weight."""
+    methods = (getattr(type(module), method, None) for method in ("merge", "merge_lora", "_fuse_lora"))
+    return has_merged_flag(module) or any(map(callable, methods))
+
+
+def has_merged_flag(module: nn.Module) -> bool:
+    """Whether this layer says in `merged` if its adapter is in its weight now."""
     has_flag = "merged" in vars(module) or hasattr(type(module), "merged")
     return has_flag and isinstance(module.merged, bool)
 

@@ -10,7 +10,7 @@ from .._base import copies, memory, torch_private
 from .._base.errors import name, names
 from .._base.interrupts import despite_interrupts
 from .._base.memory import plain
-from .._store.store import Store, group
+from .._store.store import Slot, Store, group
 from .._tree import leaves, sharding
 from .._tree.walk import Walk
 from . import modes
@@ -27,20 +27,21 @@ class Targets:
         self.walk = walk
         self.stored: list[tuple[str, Any, Tensor]] = []
         self.aliases: dict[str, list[str]] = {}
-        self.slots, self._ties = [], []
+        self.slots: list[Slot] = []
+        self._ties: list[tuple[list[str], Slot, Slot]] = []  # Tied leaves that have more than one average.
         for paths in group(store.by_path, lambda path: leaves.identity(walk.leaves[path])):
-            path, leaf = paths[0], walk.leaves[paths[0]]
+            path = paths[0]
+            leaf = walk.leaves[path]
+            slot = store.by_path[path]
             if not leaves.is_writable(leaf):
                 raise TypeError(
                     f"{name(path)} is immutable or read-only, so the average cannot be written into it. Use "
                     f"ema.ema_pytree, which is the averaged tree."
                 )
             self.stored.append((path, leaf, plain(leaves.as_tensor(path, leaf))))
-            self.slots.append(store.by_path[path])
+            self.slots.append(slot)
             self.aliases[path] = paths
-            self._ties += [
-                (paths, self.slots[-1], store.by_path[p]) for p in paths if store.by_path[p] is not self.slots[-1]
-            ]
+            self._ties += [(paths, slot, store.by_path[p]) for p in paths if store.by_path[p] is not slot]
         watched = [
             path for path in store.shared if can_protect(walk.leaves[path]) or leaves.is_inspectable(walk.leaves[path])
         ]
@@ -108,8 +109,8 @@ class Targets:
         values = self._blended(keep)  # All are computed before any is written, since leaves may overlap.
 
         def write() -> None:
-            if now.any_in_eval:  # A layer may have rebound its weights.
-                for (path, leaf, _), value in zip(self.stored, values) if keep < 1 else ():
+            if keep < 1 and now.any_in_eval:  # A layer may have rebound its weights.
+                for (path, leaf, _), value in zip(self.stored, values):
                     leaves.assign(path, leaf, value)
             elif keep < 1:
                 self.write(values)

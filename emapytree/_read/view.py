@@ -15,10 +15,11 @@ from .._store.store import Store
 from .._tree import leaves
 from .._tree.walk import Walk
 from . import modes, quirks, snapshots
-from .buffers import Buffers
+from .buffers import Buffers, can_follow
 from .clone import clone
 from .export import unmerged_values
 from .intercept import Intercept, Patch
+from .link import Change
 from .links import Links
 from .protection import Protection, can_protect, keep_fast_paths
 from .view_base import NoView
@@ -91,25 +92,34 @@ class View(NoView):
         return self
 
     def follows_unstored(self, unstored: Mapping[str, Any]) -> bool:
-        links = self._links.rebound(unstored)
-        buffers = self._buffers.rebound(unstored)
-        if links is None or buffers is None or (self._reacting and (links or buffers)):
+        change = self._follow_unstored(unstored)
+        if change is Change.REMADE:
+            self._outline = None
             return False
-        for link, source in links:
-            link.show(source, link.base.dtype, link.base.device)
-        is_resized = self._buffers.rebind(buffers)
-        if self._guard and (links or is_resized):
+        if change is Change.REBOUND and self._guard:
             self._guard.record()
         return True
+
+    def _follow_unstored(self, unstored: Mapping[str, Any]) -> Change:
+        shared = self._store.shared
+        buffers = {path: leaf for path, leaf in unstored.items() if path not in shared and can_follow(leaf)}
+        others = {path: leaf for path, leaf in unstored.items() if path not in buffers}
+        change = max(self._buffers.follow(buffers), self._links.follow_unstored(others))
+        if change is Change.REBOUND and self._reacting:
+            return Change.REMADE  # What a live layer has rebound may be merged, or a cache of the raw weights.
+        return change
 
     @torch.inference_mode(False)
     def _follow(self, live: Walk, snapshots_too: bool = True) -> None:
         """Match a walk of the live tree. Leaves and root modules that were handed out are changed in place."""
         modes.refuse_if_forward_writes(live, self._store.shared)
         self._live_reacting = modes.reacting(live)
-        classes = [(prefix, type(module)) for prefix, module in live.modules]
-        outline = classes, set(live.leaves), set(live.non_persistent)
-        must_copy = self._follow_leaves(live) or outline != self._outline
+        self._buffers.live_modules = dict(live.modules)
+        unstored = {path: leaf for path, leaf in live.leaves.items() if path in self._store.shared}
+        unstored |= live.non_persistent
+        changes = self._links.follow_stored(live, modes.paths_that_layers_write(live)), self._follow_unstored(unstored)
+        outline = [(prefix, type(module)) for prefix, module in live.modules], set(live.leaves), set(unstored)
+        must_copy = Change.REMADE in changes or outline != self._outline
         earlier_modes = {prefix: module.training for prefix, module in self._own.modules}
         if must_copy or (self._snapshots and snapshots_too):
             self._rebuild(live, must_copy)
@@ -117,22 +127,6 @@ class View(NoView):
         self._watch()
         if must_copy and live.modules:
             self._set_up_modules(live, earlier_modes)
-
-    def _follow_leaves(self, live: Walk) -> bool:
-        """True if the modules must be copied again."""
-        everything = live.leaves | live.non_persistent
-        # What a live layer has rebound may be merged, or a cache of the raw weights.
-        is_suspect = bool(self._reacting) and not self._is_on(everything)
-        changed = self._links.follow_stored(live, modes.paths_that_layers_write(live))
-        changed |= self._buffers.follow(live)
-        followed = self._store.by_path.keys() | self._buffers.leaves().keys()
-        unstored = {path: leaf for path, leaf in everything.items() if path not in followed}
-        changed |= self._links.follow_unstored(unstored, saved=live.leaves)
-        return changed or is_suspect
-
-    def _is_on(self, everything: Mapping[str, Any]) -> bool:
-        """Whether the view still follows the very tensors that the live tree has where it stores nothing."""
-        return self._links.rebound(everything) == [] and self._buffers.rebound(everything) == []
 
     def _rebuild(self, live: Walk, modules_too: bool) -> None:
         self._snapshots = snapshots.take(self._store, live)

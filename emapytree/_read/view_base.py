@@ -61,8 +61,9 @@ class NoView:
 
     def wait_for(self, runner: Any) -> None:
         """Make the view's modules wait for an overlapped update, however they are reached."""
-        own = self._walk()
-        for _, module in own.modules if runner.overlaps else ():
+        if not runner.overlaps:
+            return
+        for _, module in self._walk().modules:
             if not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_pre_hook(runner.wait)
                 module.register_state_dict_pre_hook(runner.wait)
@@ -78,7 +79,8 @@ class NoView:
             self._first_sums = [(s.paths[0], s.tensors[0], s.tensors[0].sum()) for s in slots if s.rule == "average"]
 
     def _warn_if_first_update_overwrites(self) -> None:
-        sums, self._first_sums = self._first_sums, None
+        sums = self._first_sums
+        self._first_sums = None
         if sums:
             self.copy_edits_to_store()
             if written := [path for path, tensor, was in sums if not tensor.sum().isclose(was, 0, 0, True)]:
@@ -97,7 +99,8 @@ class SuppliedView(NoView):
 
     def __init__(self, store: SuppliedStore) -> None:
         super().__init__()
-        self._store, self.tree = store, store.tree
+        self._store = store
+        self.tree = store.tree
         self._own = Walk(None)
         self._reacting: list[nn.Module] = []
         self._gathering: list[Any] = []
@@ -108,7 +111,10 @@ class SuppliedView(NoView):
         stored = {path: own.leaves[path] for path in self._store.by_path}
         for leaf in stored.values():
             if isinstance(leaf, Tensor) and leaf.requires_grad:
-                leaf.requires_grad_(False) if leaf.is_leaf else leaf.detach_()
+                if leaf.is_leaf:
+                    leaf.requires_grad_(False)
+                else:
+                    leaf.detach_()
         watched = stored.items() if modes.reacting(own) else ()
         protections = {path: Protection(leaf) for path, leaf in watched if can_protect(leaf)}
         modes.set_to_eval(own)
