@@ -144,6 +144,7 @@ def test_the_view_does_what_a_copy_does(name, frozen):
     twin.load_state_dict(ema.weights())
     twin.eval().requires_grad_(False)
     view = ema.ema_model
+    assert_equal(run(view), run(twin))  # The twin's caches grow here, as the model's have in training.
     before = copied(tensors_of(model))
     live_memory = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(model).values() if tensor.numel()}
     assert live_memory.isdisjoint(tensor.untyped_storage().data_ptr() for tensor in tensors_of(view).values())
