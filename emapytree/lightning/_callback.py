@@ -7,6 +7,7 @@ import importlib.util
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -171,12 +172,17 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         if self.ema is not None and self._warm_up is not None and (self._loaded or trainer.state.fn == "fit"):
             self.ema.update_after_step, self._warm_up = self._warm_up, None
         if self.ema is not None and self._loaded:
-            self._restore(self.ema, self._loaded, trains=trainer.state.fn == "fit")
+            self._restore(
+                self.ema,
+                self._loaded,
+                self._file_of_experts(trainer, trainer.ckpt_path),
+                trains=trainer.state.fn == "fit",
+            )
         self._loaded, self._prepared = None, True
 
-    def _restore(self, ema: EMAPytree, state: Mapping[str, Any], trains: bool) -> None:
+    def _restore(self, ema: EMAPytree, state: Mapping[str, Any], own_file: Path | None, trains: bool) -> None:
         if "ema" in state:
-            self.restore(state["ema"])
+            self.restore(own_file if own_file and own_file.exists() else state["ema"])
         else:
             ema.load_weights(state["weights"], step=state["step"])
         # An evaluation scores what the checkpoint's own run did, whatever warm-up this callback was given.
@@ -305,6 +311,24 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
             self._raw = {path: value.detach().clone() for path, value in raw.items()}
             stack.callback(setattr, self, "_raw", None)
 
+    def _file_of_experts(self, trainer: Any, checkpoint: Any) -> Path | None:
+        """Where a checkpoint's folder has this rank's average, if the ranks hold different experts.
+
+        DeepSpeed then gives every rank the callback's state of the first.
+        """
+        if self.ema is None or not checkpoint or not _uses_deepspeed(trainer):
+            return None
+        stem = "ema" + (f".{self.submodule}" if self.submodule else "") + (f"-{self.name}" if self.name else "")
+        common = Path(checkpoint) / f"{stem}.safetensors"
+        own = integration.own_file(self.ema, common)
+        return None if own == common else own
+
+    def _save_experts(self, trainer: Any, checkpoint: Any) -> None:
+        if self.ema is not None and (file := self._file_of_experts(trainer, checkpoint)):
+            folder = trainer.strategy.broadcast(file.parent)  # Its name may hold a metric that differs by rank.
+            self.ema.save(folder / file.name, write=True)
+            trainer.strategy.barrier()
+
     def on_load_checkpoint(self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]) -> None:
         """Where the model has just been given an average, give it the training weights."""
         self._had_states, states = True, saved_states(checkpoint)
@@ -390,3 +414,6 @@ def _save_checkpoint(
             for callback in callbacks:
                 callback._start_saving(trainer, stack, bool(weights_only))
         save(filepath, weights_only, *args, **kwargs)
+        if not weights_only:
+            for callback in callbacks:
+                callback._save_experts(trainer, filepath)

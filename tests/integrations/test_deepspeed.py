@@ -16,7 +16,7 @@ FOLDERS = [ROOT, ROOT / "tests", Path(__file__).parent, os.environ.get("PYTHONPA
     [
         ("stages", "offloaded", "skipped_steps", "training_goes_on_from_a_copied_average", "refusals"),
         ("lightning", "trainer"),
-        ("experts", "trainer_with_experts"),
+        ("experts", "lightning_with_experts", "trainer_with_experts"),
     ],
     ids=lambda checks: checks[0],
 )

@@ -7,14 +7,15 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
-from stages import check_own_weights
 from torch import nn
+from torch.utils.data import DataLoader
 
 from emapytree import EMAPytree
 
 import trainers
 from helpers import Reference, close, copied, same
 from ranks import Awkward, X, check_engine, check_flat_shards
+from stages import check_own_weights
 
 
 def config(stage, dtype=torch.float32, **zero):
@@ -151,7 +152,7 @@ def experts(folder):
     same(resumed, ema)
 
 
-def lightning(folder):
+def strategy(stage=2):
     from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
     class OnCpu(DeepSpeedStrategy):
@@ -164,15 +165,51 @@ def lightning(folder):
         def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
             return deepspeed.initialize(model=model, optimizer=optimizer, config=self.config)[:2]
 
-    def strategy(stage=2):
-        settings = config(stage)
-        del settings["gradient_accumulation_steps"]
-        return OnCpu(config=settings, process_group_backend="gloo")
+    settings = config(stage)
+    del settings["gradient_accumulation_steps"]
+    return OnCpu(config=settings, process_group_backend="gloo")
 
+
+def lightning(folder):
     for stage in (1, 2, 3):
         trainers.check_lightning(folder / f"lightning{stage}", functools.partial(strategy, stage), gathered)
     with pytest.raises(ValueError, match="DeepSpeedStrategy"):
         trainers.check_lightning(folder / "refused", strategy, gathered, save_average=True)
+
+
+def lightning_with_experts(folder):
+    import lightning.pytorch as pl
+
+    from emapytree.lightning import EMACallback
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.reference = Mixture(), Reference()
+
+        def training_step(self, batch, index):
+            return (self.net(batch + self.global_rank) - 1).square().mean()
+
+        def on_train_batch_end(self, *_):
+            self.reference.update(self)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(name, resume=None):
+        module, callback = Module(), EMACallback(schedule=0.5)
+        saver = pl.callbacks.ModelCheckpoint(folder / name, "{step}", every_n_epochs=2, save_top_k=-1)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        ranks = {"strategy": strategy(0), "accelerator": "cpu", "devices": 2, "use_distributed_sampler": False}
+        trainer = pl.Trainer(max_epochs=4, callbacks=[callback, saver], **ranks, **quiet)
+        trainer.fit(module, DataLoader(X, 4), ckpt_path=resume)
+        return callback.ema, module.reference
+
+    whole, reference = fit("lightning")
+    close(whole.weights(), reference.values)
+    resumed, reference = fit("lightning again", folder / "lightning" / "step=2.ckpt")
+    assert reference.count == 2
+    same(resumed, whole)
 
 
 @trainers.as_if_on_gpus()
