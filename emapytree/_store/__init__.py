@@ -8,4 +8,5 @@ This is the state that lasts. The plan and the view are derived from it, and can
 - `supplied.py` is a store made of the user's own tensors, for `ema_pytree=`.
 - `clock.py` counts steps and updates, and `lag.py` works out how old the averaged weights are.
 - `checkpoint.py` turns a store and its clock into a flat dict of tensors, and checks such a dict before it is loaded.
+- `roles.py` keeps ranks that hold different weights, such as pipeline stages, from mixing up their checkpoints.
 """

@@ -65,13 +65,13 @@ class Walk:
         self.non_persistent: dict[str, Tensor] = {}
         self.modules: list[tuple[str, nn.Module]] = []
         self.roots: list[nn.Module] = []
-        self.adapters: list[sharding.Adapter] = []
+        self.adapters: list[sharding.ShardedModule] = []
         self.dicts: list[dict[Any, Any]] = []
         self.sequences: list[tuple[Any, list[Any]]] = []
         self.nodes: list[tuple[Any, containers.Node]] = []
         self.watchable = True
         # A sharded model may show a gathered or emptied tensor. By that tensor's id, the shard that is its leaf.
-        self._shards = sharding.behind_gathered()
+        self._shards = sharding.shards_of_gathered()
         self._visit(tree, "", ancestors=set(), in_module=False)
 
     # From the tree to its leaves.
@@ -138,9 +138,9 @@ class Walk:
 
     def _record_module(self, module: nn.Module, prefix: str) -> None:
         self.modules.append((prefix, module))
-        for adapter in sharding.gathering([module]):
-            self.adapters.append(adapter)
-            for shown_id, shard in adapter.shards(f"The module at {name(prefix[:-1])}").items():
+        for sharded in sharding.gathering([module]):
+            self.adapters.append(sharded)
+            for shown_id, shard in sharded.shards(f"The module at {name(prefix[:-1])}").items():
                 # The first shard that is found for a tied parameter serves all its paths, which keeps them tied.
                 self._shards.setdefault(shown_id, shard)
 
@@ -160,7 +160,7 @@ class Walk:
         """A module's parameters, saved buffers and submodules, in the order of its `state_dict()`."""
         parameters, buffers, submodules = torch_private.module_tables(module)
         children = [(f"{key}.", parameter) for key, parameter in parameters.items()]
-        for key, tensor in torch_private.fsdp1_attributes(module).items():
+        for key, tensor in sharding.fsdp1.tensor_attributes(module).items():
             if id(tensor) in self._shards or sharding.hidden_by(tensor):
                 children.append((f"{key}.", tensor))
 
@@ -177,9 +177,9 @@ class Walk:
 
     # What is done with a finished walk.
 
-    def gathering(self) -> list[sharding.Adapter]:
+    def gathering(self) -> list[sharding.ShardedModule]:
         """The modules, inside the tree or around it, whose gathered copies a write to the leaves must drop."""
-        return self.adapters + sharding.around(self.leaves.values(), self.adapters)
+        return self.adapters + sharding.gathering_outside(self.leaves.values(), self.adapters)
 
     @cached_property
     def entries(self) -> tuple[list[dict[Any, Any]], list[Any], list[Any]]:

@@ -1,6 +1,6 @@
 """torch's private names stand in one file, and each still does what we take it to do.
 
-Those for DTensors and FSDP run in the distributed tests.
+Those for DTensors and FSDP stand in `_tree/sharding/`, and run in the distributed tests.
 """
 
 import ast
@@ -16,11 +16,15 @@ from emapytree._base import torch_private
 
 from helpers import ROOT
 
+MAY_USE_THEM = ("torch_private.py", "dtensor.py", "fsdp1.py", "fsdp2.py")
+
 
 def test_no_other_file_uses_a_private_name_of_torch():
     module_names = {*vars(nn.Module()), *vars(nn.Module), *dir(torch.Tensor)} - {"_call_impl"}
     for path in (ROOT / "emapytree").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())) if path.name != "torch_private.py" else ():
+        if path.name in MAY_USE_THEM:
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr):
                 owner = ast.unparse(node.value)
                 assert not re.match(r"(torch|nn|Tensor|dist)\b", owner), (path, node.attr)

@@ -1,7 +1,14 @@
-"""Sharded models: each rank keeps and updates its own shard.
+"""Sharded models: each rank keeps and updates its own shard, so an update needs no communication.
 
-A `Layout` says how one tensor is spread, and an `Adapter` finds an engine's shards in a module. Both are in
-interface.py, and the core knows nothing else of any engine.
+The rest of the package uses the functions of this file, and knows nothing else of any engine.
+
+- `interface.py` has the two abstractions. A `Layout` says how one tensor is spread over the ranks, and a
+  `ShardedModule` finds an engine's shards in a module. Read it first.
+- `dtensor.py` and `flat.py` are the two layouts: a DTensor's, and a range of the flattened tensor.
+- `fsdp2.py`, `fsdp1.py` and `zero3.py` each have the `ShardedModule` of one engine. Those engines have no public way
+  to their shards, so these files and `dtensor.py` use private names. The distributed tests try them.
+
+To support another engine, write its `ShardedModule` and add that to `_ENGINES`.
 """
 
 from collections.abc import Iterable
@@ -10,78 +17,110 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._base import torch_private
-from .dtensor import Fsdp2, Sharding, all_managed, is_dtensor, local
+from . import fsdp1, fsdp2, zero3
+from .dtensor import Sharding, is_dtensor, local
 from .flat import LAYOUTS
-from .fsdp1 import Fsdp1
-from .interface import Adapter, Group, Layout
-from .zero3 import Zero3, is_partitioned
+from .interface import Group, Layout, ShardedModule
 
-__all__ = ["Adapter", "Layout", "Sharding", "is_dtensor", "local"]
+__all__ = ["Layout", "ShardedModule", "Sharding", "fsdp1", "is_dtensor", "local"]
 
-_ADAPTERS: tuple[type[Adapter], ...] = (Fsdp2, Fsdp1, Zero3)
+_ENGINES: tuple[type[ShardedModule], ...] = (fsdp2.Fsdp2, fsdp1.Fsdp1, zero3.Zero3)
+
+
+# Tensors.
 
 
 def layout_of(value: Any) -> Layout | None:
-    """None for anything that is not a shard."""
+    """How a shard's tensor is spread over the ranks. None for anything that is not a shard."""
     if is_dtensor(value):
         return Sharding.of(value)
-    return LAYOUTS.get(value) if LAYOUTS and isinstance(value, Tensor) else None
+    if LAYOUTS and isinstance(value, Tensor):
+        return LAYOUTS.get(value)  # type: ignore[no-any-return]
+    return None
 
 
 def like(shard: Any, tensor: Tensor) -> Tensor:
     """A tensor that was computed from a shard, as a shard again. Only DTensors stay one by themselves."""
     layout = layout_of(shard)
-    return layout.wrap(tensor) if layout and not is_dtensor(tensor) else tensor
+    if layout is None or is_dtensor(tensor):
+        return tensor
+    return layout.wrap(tensor)
 
 
 def full(tensor: Tensor) -> Tensor:
     """A whole tensor as it is, or a shard gathered, which is a collective."""
     layout = layout_of(tensor)
-    return layout.gather(local(tensor)) if layout else tensor
+    if layout is None:
+        return tensor
+    return layout.gather(local(tensor))
 
 
 def hidden_by(tensor: Tensor) -> str | None:
-    """The engine that keeps this parameter's values elsewhere, where only its adapter finds them."""
-    if is_partitioned(tensor):
-        return Zero3.engine
-    return Fsdp1.engine if torch_private.is_fsdp1_parameter(tensor) else None
+    """The name of the engine that keeps this parameter's values elsewhere, where only its module leads to them."""
+    if zero3.is_partitioned(tensor):
+        return zero3.Zero3.engine
+    if fsdp1.is_flattened(tensor):
+        return fsdp1.Fsdp1.engine
+    return None
 
 
-def gathering(modules: Iterable[nn.Module]) -> list[Adapter]:
-    """An adapter for each of the modules that may keep gathered copies of its shards."""
-    return [adapter(module) for module in modules for adapter in _ADAPTERS if adapter.manages(module)]
+# Modules. For a forward pass, an engine gathers full copies of a module's parameters, and it may keep those.
 
 
-def behind_gathered() -> dict[int, Tensor | None]:
-    """By the id of each gathered FSDP2 parameter, its shard. A tree may have it without the module that gathered it."""
-    return {id(shown): shard for _, pairs in all_managed() for shown, shard in pairs if shown is not shard}
+def gathering(modules: Iterable[nn.Module]) -> list[ShardedModule]:
+    """Those of the modules that an engine has sharded, and that may therefore keep gathered copies."""
+    return [engine(module) for module in modules for engine in _ENGINES if engine.manages(module)]
 
 
-def around(leaves: Iterable[Any], inside: Iterable[Adapter]) -> list[Adapter]:
-    """Adapters for the modules outside a tree that gather some of its leaves: a submodule's parent, say."""
-    shards, known = {id(leaf) for leaf in leaves if is_dtensor(leaf)}, {adapter.module for adapter in inside}
-    outside = ((module, pairs) for module, pairs in all_managed() if module not in known) if shards else ()
-    return [Fsdp2(module) for module, pairs in outside if any(id(shard) in shards for _, shard in pairs)]
+def gathering_outside(leaves: Iterable[Any], inside: Iterable[ShardedModule]) -> list[ShardedModule]:
+    """The modules outside a tree that gather some of its leaves, as the parent of an averaged submodule may."""
+    shard_ids = {id(leaf) for leaf in leaves if is_dtensor(leaf)}
+    if not shard_ids:
+        return []
+    known = {sharded.module for sharded in inside}
+    outside: list[ShardedModule] = []
+    for module, parameters in fsdp2.all_managed():
+        if module not in known and any(id(shard) in shard_ids for _, shard in parameters):
+            outside.append(fsdp2.Fsdp2(module))
+    return outside
 
 
-def drop_gathered(adapters: Iterable[Adapter]) -> None:
-    """Make modules gather again. Every write to their shards needs it."""
-    for adapter in adapters:
-        adapter.drop_gathered()
+def shards_of_gathered() -> dict[int, Tensor | None]:
+    """By the id of each FSDP2 parameter that is gathered now, its shard.
+
+    This covers the whole process, since a tree may have such a parameter without the module that gathered it.
+    """
+    shards: dict[int, Tensor | None] = {}
+    for _, parameters in fsdp2.all_managed():
+        shards |= fsdp2.by_gathered_id(parameters)
+    return shards
 
 
-def before_update(adapters: Iterable[Adapter]) -> None:
-    for adapter in adapters:
-        adapter.before_update()
+def drop_gathered(modules: Iterable[ShardedModule]) -> None:
+    """Make the modules gather again. After a write to their shards, a kept copy would have the old values."""
+    for sharded in modules:
+        sharded.drop_gathered()
+
+
+def before_update(modules: Iterable[ShardedModule]) -> None:
+    for sharded in modules:
+        sharded.before_update()
+
+
+# Ranks.
 
 
 def process_groups(layouts: Iterable[Layout | None]) -> list[Group]:
-    """The groups over which some leaves are spread, in the same order on every rank."""
-    return list(dict.fromkeys(group for layout in dict.fromkeys(layouts) if layout for group in layout.groups()))
+    """The distinct groups over which some leaves are spread, in the same order on every rank."""
+    groups = []
+    for layout in dict.fromkeys(layouts):
+        if layout is not None:
+            groups += layout.groups()
+    return list(dict.fromkeys(groups))
 
 
 def is_first_rank(groups: Iterable[Group]) -> bool:
+    """Whether this process comes first in every one of the groups. With no groups, it does."""
     return all(torch.distributed.get_rank(group) == 0 for group, _ in groups)
 
 
@@ -95,10 +134,12 @@ def any_rank(found: bool, groups: Iterable[Group]) -> bool:
 
 
 def rank_and_world_size() -> tuple[int, int]:
+    """In the default process group. A process that is in none is rank 0 of 1."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return 0, 1
 
 
 def has_other_ranks() -> bool:
-    return rank_and_world_size()[1] > 1
+    _, world_size = rank_and_world_size()
+    return world_size > 1

@@ -1,17 +1,16 @@
-"""DTensors, and FSDP2, which shards parameters as DTensors."""
+"""DTensors, which FSDP2 and tensor parallelism make of parameters."""
 
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._base import torch_private
-from .interface import Adapter, Group
+from .interface import Group
 
 
 def is_dtensor(value: Any) -> bool:
+    """Importing DTensor takes long, so this does not: if nobody else has, there can be none."""
     if type(value) is Tensor:
         return False
     module = sys.modules.get("torch.distributed.tensor")
@@ -19,7 +18,10 @@ def is_dtensor(value: Any) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    return torch_private.local_shard(tensor) if is_dtensor(tensor) else tensor
+    """This rank's part of a DTensor. Any other tensor as it is."""
+    # `to_local()` would give a new object at each call, and a guard could not tell whether it is still the same.
+    shard: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return shard
 
 
 class Sharding(NamedTuple):
@@ -43,7 +45,13 @@ class Sharding(NamedTuple):
         return [index for index, placement in zip(coordinate, self.placements) if not placement.is_replicate()]
 
     def wrap(self, shard: Tensor) -> Tensor:
-        return torch_private.make_dtensor(shard, *self)
+        # The public `DTensor.from_local` would move a shard that is kept on the host back to the accelerator.
+        from torch.distributed.tensor import DTensor
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+        contiguous_strides = torch.empty(self.shape, device="meta").stride()
+        meta = TensorMeta(self.shape, contiguous_strides, shard.dtype)
+        return DTensor(shard, DTensorSpec(self.mesh, self.placements, meta), requires_grad=False)
 
     def gather(self, shard: Tensor) -> Tensor:
         spread: Any = self.wrap(shard.to(self.mesh.device_type))
@@ -62,34 +70,3 @@ class Sharding(NamedTuple):
 
     def groups(self) -> list[Group]:
         return [(group, torch.device(self.mesh.device_type)) for group in self.mesh.get_all_groups()]
-
-
-class Fsdp2(Adapter):
-    """A module given to `fully_shard`. A forward pass may leave gathered parameters in place of its DTensors."""
-
-    engine = "FSDP2"
-    manages = staticmethod(torch_private.is_fsdp2_module)
-
-    def shards(self, what: str) -> dict[int, Tensor | None]:
-        try:
-            return {id(shown): shard for shown, shard in torch_private.fsdp2_shards(self.module) if shown is not shard}
-        except AttributeError as error:
-            raise TypeError(
-                f"{what} is sharded by the FSDP2 of torch {torch.__version__}, which this emapytree does not know "
-                f"({error}). Upgrade emapytree."
-            ) from error
-
-    def drop_gathered(self) -> None:
-        self.module.reshard()
-
-    before_update = drop_gathered
-
-
-def all_managed() -> Iterator[tuple[Any, list[tuple[Tensor, Tensor]]]]:
-    """Each FSDP2 module in the process, with what stands in the model and the shard for each of its parameters."""
-    for module in torch_private.fsdp2_modules():
-        try:
-            pairs = torch_private.fsdp2_shards(module)
-        except (AttributeError, AssertionError):  # It may have nothing to do with the tree. Inside one, it is refused.
-            continue
-        yield module, pairs

@@ -8,8 +8,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .interface import Group
 
-# Such a shard is a plain tensor, so that the kernels take it. An attribute would be pickled with it, and a process
-# group cannot be.
+# The layout of each such shard. The shard is a plain tensor, so that the kernels take it. Its layout cannot be an
+# attribute, because that would be pickled with the tensor, and a process group cannot be pickled.
 LAYOUTS: Any = WeakIdKeyDictionary()
 
 
@@ -19,10 +19,10 @@ class Range(NamedTuple):
     shape: torch.Size
     start: int
     stop: int
-    device: torch.device
+    device: torch.device  # Where collectives run.
     group: Any  # None if this rank has all the elements.
     replicas: Any = None  # The group of the ranks that have the same range.
-    strides: tuple[int, ...] | None = None  # If elements are counted in the order of a memory format.
+    strides: tuple[int, ...] | None = None  # Given if elements are counted in the order of a memory format.
 
     @property
     def part(self) -> str:
@@ -35,17 +35,20 @@ class Range(NamedTuple):
     def gather(self, shard: Tensor) -> Tensor:
         flat = torch.zeros(self.shape.numel(), dtype=shard.dtype, device=self.device)
         flat[self.start : self.stop] = shard.detach()
-        # Ranges differ in length. A sum of bytes, of which all but one are zero, is exact for every value.
         if self.group is not None:
+            # `all_gather` wants ranges of one length. A sum of bytes, of which all but one are zero, is as exact.
             torch.distributed.all_reduce(flat.view(torch.uint8), group=self.group)
-        whole = flat.as_strided(self.shape, self.strides).contiguous() if self.strides else flat.view(self.shape)
-        return whole.to(shard.device)
+        if self.strides:
+            return flat.as_strided(self.shape, self.strides).contiguous().to(shard.device)
+        return flat.view(self.shape).to(shard.device)
 
     def cut(self, whole: Tensor) -> Tensor:
-        flat = whole.detach().reshape(-1)
+        whole = whole.detach()
         if self.strides:
-            flat = torch.empty_like(flat)
-            flat.as_strided(self.shape, self.strides).copy_(whole.detach())
+            flat = whole.new_empty(whole.numel())
+            flat.as_strided(self.shape, self.strides).copy_(whole)
+        else:
+            flat = whole.reshape(-1)
         return flat[self.start : self.stop]
 
     def groups(self) -> list[Group]:
@@ -57,7 +60,7 @@ def stand_in(original: Tensor, buffer: Tensor, offset: int, layout: Range) -> Te
     """A parameter for the walk, on this rank's elements of `original`, which begin at `offset` in the buffer."""
     count = layout.stop - layout.start
     values = buffer.detach()[offset : offset + count] if count else buffer.new_empty(0)
-    leaf = nn.Parameter(values, original.requires_grad)
-    if hasattr(original, "quant_state"):  # Marks packed bits, which are not to be averaged.
-        vars(leaf)["quant_state"] = None
+    leaf: Any = nn.Parameter(values, original.requires_grad)
+    if hasattr(original, "quant_state"):  # By this attribute the store knows packed bits, which it must not average.
+        leaf.quant_state = None
     return layout.wrap(leaf)

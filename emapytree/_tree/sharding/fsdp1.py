@@ -1,47 +1,133 @@
-"""`FullyShardedDataParallel`, which joins a module's parameters into one flat one and shards that."""
+"""FSDP1, or `FullyShardedDataParallel`, which joins a module's parameters into one flat one and shards that.
 
+A wrapper has a *handle*, unless it has no parameters of its own, and the handle has the flat parameter. Each rank's
+shard of that holds a range of elements, possibly an empty one, of each original parameter.
+"""
+
+import sys
 from collections.abc import Hashable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..._base import torch_private
+from ..._base.torch_private import without_subclasses
 from .flat import Range, stand_in
-from .interface import Adapter
+from .interface import ShardedModule
 
 
-class Fsdp1(Adapter):
+def is_flattened(tensor: Tensor) -> bool:
+    """Whether this is a flat parameter, or a parameter or view that stands for a part of one."""
+    with without_subclasses():
+        return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor._base, "_is_flat_param")
+
+
+def tensor_attributes(module: nn.Module) -> dict[str, Tensor]:
+    """Without `use_orig_params`, FSDP1 turns a module's parameters into plain attributes. They are among these."""
+    attributes = vars(module)
+    if attributes.get("_fsdp_use_orig_params", True):
+        return {}
+    return {key: value for key, value in attributes.items() if isinstance(value, Tensor)}
+
+
+class Fsdp1(ShardedModule):
     """One wrapper. Each parameter is read from the flat shard, whatever the model shows at the moment."""
 
     engine = "FSDP1"
-    manages = staticmethod(torch_private.is_fsdp1_module)
+
+    @staticmethod
+    def manages(module: nn.Module) -> bool:
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
 
     def shards(self, what: str) -> dict[int, Tensor | None]:
         try:
-            flat = torch_private.fsdp1_flat(self.module)
+            handle = self.module._handle
+            if handle is None:
+                return {}
+            if any(extension is not None for extension in handle.flat_param._param_extensions):
+                raise TypeError(f"{what} has FSDP1 on top of tensor parallelism, which is not supported. Use FSDP2.")
+            return self._shards_of(handle.flat_param)
         except AttributeError as error:
             raise TypeError(
                 f"{what} is sharded by the FSDP1 of torch {torch.__version__}, which this emapytree does not know "
                 f"({error}). Upgrade emapytree, or shard with FSDP2 (fully_shard)."
             ) from error
-        if flat is None:
-            return {}
-        if flat.is_tensor_parallel:
-            raise TypeError(f"{what} has FSDP1 on top of tensor parallelism, which is not supported. Use FSDP2.")
-        found: dict[int, Tensor | None] = {id(flat.parameter): None}
-        for piece in flat.pieces:
-            layout = Range(piece.shape, piece.start, piece.stop, flat.device, flat.group, flat.replicas, piece.strides)
-            leaf = stand_in(piece.original, flat.shard, piece.offset, layout)
-            found.update(dict.fromkeys(map(id, piece.shown), leaf))
-        return found
+
+    def _shards_of(self, flat: Any) -> dict[int, Tensor | None]:
+        shards: dict[int, Tensor | None] = {id(flat): None}  # The flat parameter itself is no leaf.
+        by_owner_and_name = {}
+        for index, info in enumerate(flat._param_infos):
+            original = flat._params[index] if flat._params else flat
+            offset = flat._shard_param_infos[index].offset_in_shard or 0
+            leaf = stand_in(original, _local_shard(flat), offset, self._layout(flat, index))
+            by_owner_and_name[info.module, info.param_name] = leaf
+            shards[id(getattr(info.module, info.param_name))] = leaf
+        # A tied parameter is in the flat one only once, but the model may show another view of it under each name.
+        for tied in flat._shared_param_infos:
+            shown = getattr(tied.module, tied.param_name)
+            shards[id(shown)] = by_owner_and_name[tied.prim_module, tied.prim_param_name]
+        return shards
+
+    def _layout(self, flat: Any, index: int) -> Range:
+        """Which elements of one original parameter this rank has."""
+        part = flat._shard_param_infos[index]
+        start = stop = 0
+        if part.in_shard:
+            start = part.intra_param_start_idx
+            stop = part.intra_param_end_idx + 1
+
+        # Newer releases flatten a parameter in the order of its memory, which differs for channels_last.
+        contiguities = getattr(flat, "_contiguities", None)
+        strides = None
+        if contiguities and not contiguities[index]:
+            strides = tuple(flat._strides[index])
+
+        handle = self.module._handle
+        if handle.uses_sharded_strategy:
+            group = handle.process_group
+            replicas = getattr(self.module, "_inter_node_pg", None)  # Only hybrid sharding has that.
+        else:
+            group = None
+            replicas = handle.process_group
+        return Range(flat._shapes[index], start, stop, handle.device, group, replicas, strides)
 
     def drop_gathered(self) -> None:
-        if torch_private.fsdp1_is_summoned(self.module):
+        from torch.distributed.utils import _free_storage
+
+        handle = self.module._handle
+        if handle is None:
+            return
+        if handle._training_state.name == "SUMMON_FULL_PARAMS":
             raise RuntimeError(
                 "The shards of an FSDP1 model cannot be written inside summon_full_params(), which would write its "
                 "own copy back. Enter swapped() first."
             )
-        torch_private.fsdp1_free_gathered(self.module)
+        # After a forward pass the root keeps its gathered parameter, and would use it again.
+        if gathered := _gathered_buffers(handle.flat_param):
+            with torch.inference_mode(False), torch.no_grad():
+                handle.reshard(True)
+            handle._prefetched = False
+            for buffer in gathered:
+                _free_storage(buffer)
 
     def fingerprint(self) -> Hashable:
-        return torch_private.fsdp1_fingerprint(self.module)
+        if self.module._handle is None:
+            return ()
+        flat = self.module._handle.flat_param
+        originals = flat._params or [flat]
+        return _local_shard(flat).data_ptr(), *(parameter.requires_grad for parameter in originals)
+
+
+def _local_shard(flat: Any) -> Tensor:
+    """Until the first forward pass has set the attribute, the flat parameter is itself the shard."""
+    shard: Tensor = getattr(flat, "_local_shard", flat)
+    return shard
+
+
+def _gathered_buffers(flat: Any) -> list[Tensor]:
+    """The buffers into which the flat parameter is gathered, if they hold memory now."""
+    if not hasattr(flat, "_full_param_padded"):
+        return []
+    buffers = [flat._full_param_padded, getattr(flat, "_full_prec_full_param_padded", None)]
+    return [buffer for buffer in buffers if buffer is not None and buffer.untyped_storage().nbytes()]

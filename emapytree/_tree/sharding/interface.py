@@ -15,7 +15,7 @@ class Layout(Protocol):
 
     @property
     def shape(self) -> torch.Size:
-        """That of the full tensor."""
+        """The shape of the full tensor."""
 
     @property
     def part(self) -> str:
@@ -34,23 +34,28 @@ class Layout(Protocol):
         """The groups over which the tensor is spread or replicated."""
 
 
-class Adapter(abc.ABC):
-    """An engine's hold on one module. It keeps nothing but that module, and only `drop_gathered` changes it."""
+class ShardedModule(abc.ABC):
+    """A module whose parameters an engine has sharded, with the way to this rank's part of them.
 
-    engine: str
+    It keeps nothing but the module. Only `drop_gathered` and `before_update` may change that.
+    """
+
+    engine: str  # Its name, for messages.
 
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
 
     @staticmethod
     @abc.abstractmethod
-    def manages(module: nn.Module) -> bool: ...
+    def manages(module: nn.Module) -> bool:
+        """Whether the engine has sharded parameters at this very module. Its submodules are asked in their turn."""
 
     @abc.abstractmethod
     def shards(self, what: str) -> dict[int, Tensor | None]:
-        """By the id of what stands in the model now, the leaf that has this rank's values. None hides a tensor.
+        """By the id of each tensor that the model shows now, the leaf that has this rank's values.
 
-        A version or mode that the adapter does not know is a TypeError, in which the module is called `what`.
+        None in place of a leaf hides that tensor from the walk. A version or mode of the engine that is not known here
+        is a TypeError, in which the module is called `what`.
         """
 
     @abc.abstractmethod

@@ -1,6 +1,6 @@
 """DeepSpeed ZeRO-3, which empties each parameter and keeps an equal part of it, padded, in its `ds_tensor`.
 
-Stages 1 and 2 keep parameters whole, and need no adapter.
+Stages 1 and 2 keep parameters whole, and need nothing of this folder.
 """
 
 import re
@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from ..._base import torch_private
 from .flat import Range, stand_in
-from .interface import Adapter
+from .interface import ShardedModule
 
-OLDEST, NEWEST = (0, 16), (0, 20)
+# The releases of DeepSpeed whose attributes are known to mean what this file takes them to.
+OLDEST = (0, 16)
+NEWEST = (0, 20)
 
 
 def is_partitioned(tensor: Any) -> bool:
@@ -23,10 +25,11 @@ def is_partitioned(tensor: Any) -> bool:
 
 
 def _partitioned(module: nn.Module) -> list[Any]:
-    return list(filter(is_partitioned, torch_private.module_tables(module)[0].values()))
+    parameters, _, _ = torch_private.module_tables(module)
+    return list(filter(is_partitioned, parameters.values()))
 
 
-class Zero3(Adapter):
+class Zero3(ShardedModule):
     """A module that has partitioned parameters of its own."""
 
     engine = "DeepSpeed ZeRO-3"
@@ -36,32 +39,23 @@ class Zero3(Adapter):
         return bool(_partitioned(module))
 
     def shards(self, what: str) -> dict[int, Tensor | None]:
-        version = getattr(sys.modules.get("deepspeed"), "__version__", "unknown")
-        if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
-            raise TypeError(
-                f"{what} is partitioned by DeepSpeed ZeRO-3 of version {version}, but this emapytree knows "
-                f"{OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}. Install one of those, or use ZeRO-2 or FSDP2."
-            )
-        found: dict[int, Tensor | None] = {}
+        _check_version(what)
+        shards: dict[int, Tensor | None] = {}
         for parameter in _partitioned(self.module):
             if mode := _unknown_mode(parameter):
                 raise TypeError(
                     f"{what} is partitioned by DeepSpeed ZeRO-3 with {mode}, which is not supported. Do without "
                     f"that, or use ZeRO-2 or FSDP2."
                 )
-            group, size = parameter.ds_process_group, parameter.ds_tensor.numel()
-            rank = torch.distributed.get_rank(group)
-            start, stop = (min(size * index, parameter.ds_numel) for index in (rank, rank + 1))
-            layout = Range(parameter.ds_shape, start, stop, parameter.device, group or torch.distributed.group.WORLD)
-            found[id(parameter)] = stand_in(parameter, parameter.ds_tensor, 0, layout)
-        return found
+            shards[id(parameter)] = stand_in(parameter, parameter.ds_tensor, 0, _layout(parameter))
+        return shards
 
     def drop_gathered(self) -> None:
         for parameter in _partitioned(self.module):
-            if parameter.ds_status.name == "NOT_AVAILABLE":
+            if parameter.ds_status.name == "NOT_AVAILABLE":  # It is not gathered.
                 continue
-            # The optimizer also waits for prefetches. It frees the whole model, so it is called at most once.
             if optimizer := getattr(parameter, "_z3_optimizer", None):
+                # This also waits for prefetches. It frees the whole model, so the other parameters are then skipped.
                 optimizer.empty_partition_cache()
             elif parameter.ds_status.name == "AVAILABLE":
                 parameter.partition()
@@ -72,11 +66,34 @@ class Zero3(Adapter):
                 )
 
     def fingerprint(self) -> Hashable:
-        return tuple((p.ds_tensor.data_ptr(), p.requires_grad) for p in _partitioned(self.module))
+        parameters = _partitioned(self.module)
+        return tuple((parameter.ds_tensor.data_ptr(), parameter.requires_grad) for parameter in parameters)
+
+
+def _layout(parameter: Any) -> Range:
+    """Which elements this rank has. The last ranks' partitions end in padding, or are nothing else."""
+    size = parameter.ds_tensor.numel()
+    rank = torch.distributed.get_rank(parameter.ds_process_group)
+    start = min(size * rank, parameter.ds_numel)
+    stop = min(size * (rank + 1), parameter.ds_numel)
+    group = parameter.ds_process_group or torch.distributed.group.WORLD
+    return Range(parameter.ds_shape, start, stop, parameter.device, group)
+
+
+def _check_version(what: str) -> None:
+    version = getattr(sys.modules.get("deepspeed"), "__version__", "unknown")
+    major_and_minor = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    if not OLDEST <= major_and_minor <= NEWEST:
+        raise TypeError(
+            f"{what} is partitioned by DeepSpeed ZeRO-3 of version {version}, but this emapytree knows "
+            f"{OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}. Install one of those, or use ZeRO-2 or FSDP2."
+        )
 
 
 def _unknown_mode(parameter: Any) -> str | None:
-    shard, ranks = parameter.ds_tensor, torch.distributed.get_world_size(parameter.ds_process_group)
+    """The option of DeepSpeed, if any, under which `ds_tensor` is not simply this rank's part of the values."""
+    shard = parameter.ds_tensor
+    ranks = torch.distributed.get_world_size(parameter.ds_process_group)
     if parameter.nvme_swapper is not None:
         return "parameters offloaded to NVMe"
     if parameter.ds_zero_param_process_group is not None:
@@ -85,6 +102,7 @@ def _unknown_mode(parameter: Any) -> str | None:
         return "quantized partitions"
     if ranks != torch.distributed.get_world_size():
         return "partitions over only some of the ranks (MiCS, or tensor or expert parallelism)"
-    if shard.numel() != -(-parameter.ds_numel // ranks):
+    padded_size = (parameter.ds_numel + ranks - 1) // ranks
+    if shard.numel() != padded_size:
         return "partitions that are offloaded by offload_states(), or of an unknown size"
     return None
