@@ -1,4 +1,9 @@
-"""Which kernel takes which pairs. Compilers are imported only when a kernel is about to run."""
+"""Which kernel takes which pairs.
+
+Flat pairs go to their device's fused kernel, if its compiler is installed and it passes a trial against the foreach
+kernel. All others go to the foreach kernel. A compiler is imported only when its kernel is about to run, and
+`EMAPYTREE_KERNEL=foreach` switches all of them off.
+"""
 
 import functools
 import importlib
@@ -13,78 +18,118 @@ from .._base import torch_private
 from .._base.arguments import STORAGE_DTYPES
 from .._base.errors import warn
 from .foreach import Foreach
-from .pairs import Kernel, Pair, has_flat_mirror, is_flat, make
+from .pairs import Kernel, Pair, has_flat_mirror, is_flat, run_remaining
 
-# For each kind of device, the module with its fused kernel and the compiler that it needs.
-_FUSED = {"cpu": ("_kernels.cpu", "numba"), "cuda": ("_kernels.cuda", "triton")}
+# For each kind of device, the module that has its fused kernel, and the compiler that the module needs.
+_FUSED_MODULES = {"cpu": "_kernels.cpu", "cuda": "_kernels.cuda"}
+_COMPILERS = {"cpu": "numba", "cuda": "triton"}
 # The words of CUDA and ROCm for a call that a capture forbids. It may be another thread that is capturing.
 _CAPTURE_ERROR = "not permitted when stream is capturing"
 
 
 def choose(pairs: Sequence[Pair], places: list[int]) -> list[tuple[list[int], Kernel]]:
     """Kernels for the averaged pairs at these places, which agree in devices and dtypes, each with its places."""
-    target, source = pairs[places[0]].targets[0], pairs[places[0]].source
-    module = compiled(*_FUSED[target.device.type]) if target.device.type in _FUSED else None
-    fused: Any = module and verified(module, target.device, target.dtype, source.dtype)
-    shares: dict[Any, list[int]] = {}
+    fused = _fused_class(pairs[places[0]])
+    places_by_class: dict[Any, list[int]] = {}
     for place in places:
-        shares.setdefault(fused if fused and is_flat(pairs[place]) else Foreach, []).append(place)
-    return [(share, kind([_less_unfit_mirror(pairs[place]) for place in share])) for kind, share in shares.items()]
+        can_fuse = fused is not None and is_flat(pairs[place])
+        places_by_class.setdefault(fused if can_fuse else Foreach, []).append(place)
 
-
-def _less_unfit_mirror(pair: Pair) -> Pair:
-    return pair if pair.mirror is None or has_flat_mirror(pair) else pair._replace(mirror=None)
+    kernels = []
+    for kernel_class, own_places in places_by_class.items():
+        own_pairs = [_without_unfit_mirror(pairs[place]) for place in own_places]
+        kernels.append((own_places, kernel_class(own_pairs)))
+    return kernels
 
 
 def expected_name(average: torch.Tensor, live: torch.dtype, flat: bool = True) -> str:
     """The name of the kernel that `choose` should give an average, told without importing or compiling it."""
-    compiler = _FUSED.get(average.device.type, ("", ""))[1]
-    fits = flat and average.dtype in STORAGE_DTYPES and live in STORAGE_DTYPES
-    return compiler if fits and compiler and _may_compile() and _is_installed(compiler) else Foreach.name
+    compiler = _COMPILERS.get(average.device.type)
+    can_fuse = flat and average.dtype in STORAGE_DTYPES and live in STORAGE_DTYPES
+    if can_fuse and compiler is not None and _is_available(compiler):
+        return compiler  # A fused kernel is named after its compiler.
+    return Foreach.name
+
+
+def _fused_class(pair: Pair) -> Any:
+    """The class of the fused kernel for this pair's device and dtypes, or None if there is none that works."""
+    target = pair.targets[0]
+    device_type = target.device.type
+    if device_type not in _COMPILERS:
+        return None
+    module = compiled(_FUSED_MODULES[device_type], _COMPILERS[device_type])
+    if module is None:
+        return None
+    return verified(module, target.device, target.dtype, pair.source.dtype)
+
+
+def _without_unfit_mirror(pair: Pair) -> Pair:
+    """A mirror that a fused kernel could not keep is hidden from it, and left to the pass."""
+    if pair.mirror is None or has_flat_mirror(pair):
+        return pair
+    return pair._replace(mirror=None)
+
+
+# The trial.
 
 
 @functools.cache
 @torch.inference_mode(False)
 def verified(module: Any, device: torch.device, target: torch.dtype, source: torch.dtype) -> Any:
-    """A module's kernel for these dtypes, if it has one that builds and agrees with foreach on a small case."""
-    kernel = module.Fused
-    if target not in kernel.dtypes or source not in kernel.dtypes:
+    """A module's kernel class, if it has these dtypes, builds, and agrees with foreach on a small case. Else None."""
+    kernel_class = module.Fused
+    if target not in kernel_class.dtypes or source not in kernel_class.dtypes:
         return None
     try:
-        old, new = (torch.linspace(*span, kernel.trial_size, device=device) for span in ((-3, 2), (5, -1)))
-        old[1] = new[1] = -torch.inf
-        found, expected = (Pair([old.to(target, copy=True)], new.to(source), True) for _ in range(2))
-        with torch_private.inference_mode(True):
-            for tried in (kernel([found]), Foreach([expected])):
-                make(tried.steps([0.3], 1), [])
-        # Where only one side fuses the multiply-add, a rare value rounds the other way.
-        ours, theirs = found.targets[0].double(), expected.targets[0].double()
-        if ours.isclose(theirs, 0.02, 1e-5).all() and ours.isclose(theirs, 1e-5, 1e-5).double().mean() > 0.995:
-            return kernel
+        if _agrees_with_foreach(kernel_class, device, target, source):
+            return kernel_class
         problem = "disagrees with foreach"
     except Exception as error:
-        # The check waits for the device, which a capture forbids. That is no verdict, and an exception is not cached.
+        # The trial waits for the device, which a capture forbids. That is no verdict, and an exception is not cached.
         is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         if is_capturing or _CAPTURE_ERROR in str(error):
             raise RuntimeError(
-                f"The {kernel.name} kernel cannot check itself while a CUDA graph is being captured. Call update() "
-                f"outside the capture, after graph.replay()."
+                f"The {kernel_class.name} kernel cannot check itself while a CUDA graph is being captured. Call "
+                f"update() outside the capture, after graph.replay()."
             ) from error
         problem = f"cannot be built ({error!r})"
-    warn(f"the {kernel.name} kernel {problem} on {device}, so the slower foreach kernel runs.")
+    warn(f"the {kernel_class.name} kernel {problem} on {device}, so the slower foreach kernel runs.")
     return None
 
 
+def _agrees_with_foreach(kernel_class: Any, device: torch.device, target: torch.dtype, source: torch.dtype) -> bool:
+    old = torch.linspace(-3, 2, kernel_class.trial_size, device=device)
+    live = torch.linspace(5, -1, kernel_class.trial_size, device=device)
+    old[1] = live[1] = -torch.inf
+
+    def updated_by(tried_class: Any) -> torch.Tensor:
+        pair = Pair([old.to(target, copy=True)], live.to(source), averaged=True)
+        with torch_private.inference_mode(True):
+            kernel = tried_class([pair])
+            run_remaining(kernel.steps([0.3], 1), done=[])
+        return pair.targets[0].double()
+
+    found = updated_by(kernel_class)
+    expected = updated_by(Foreach)
+    # Where only one side fuses the multiply-add, a rare value rounds the other way in half precision.
+    all_are_near = found.isclose(expected, rtol=0.02, atol=1e-5).all()
+    share_equal = found.isclose(expected, rtol=1e-5, atol=1e-5).double().mean()
+    return bool(all_are_near and share_equal > 0.995)
+
+
+# The compilers.
+
+
 def compiled(module: str, compiler: str) -> Any:
-    """A module of this package that needs a compiler, or None if that is missing or switched off."""
-    return _import(module, compiler) if _may_compile() and _is_installed(compiler) else None
+    """A module of this package that needs a compiler, or None if that is missing, broken or switched off."""
+    return _import(module, compiler) if _is_available(compiler) else None
 
 
-def _may_compile() -> bool:
+def _is_available(compiler: str) -> bool:
     choice = os.environ.get("EMAPYTREE_KERNEL") or "auto"
     if choice not in ("auto", "foreach"):
         raise ValueError(f"EMAPYTREE_KERNEL is {choice!r}. Set it to 'auto' or 'foreach', or unset it.")
-    return choice == "auto"
+    return choice == "auto" and _is_installed(compiler)
 
 
 @functools.cache

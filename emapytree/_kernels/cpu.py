@@ -93,7 +93,7 @@ class Fused:
         # Setting the job is a step of its own, so that the second step is safe to repeat after an interrupt: a
         # finished block is not claimed twice.
         start_job = functools.partial(self._set_job, 0, noise_offset, *rates)
-        run_job = threads.call(self._work, self._job_address, self._shares)
+        run_job = threads.parallel_step(self._work, self._job_address, self._shares)
         return start_job, run_job
 
     def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:

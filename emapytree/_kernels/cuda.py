@@ -1,5 +1,8 @@
 """The Triton kernel: one launch for all leaves of one dtype, over a table of raw pointers.
 
+`Fused` cuts each leaf into runs of `ROW_ELEMENTS`, and uploads a table with one row for each run. The launch has
+`BLOCKS_PER_ROW` programs for each row, so a program finds its row by a division, and needs no search.
+
 The caller must have checked, just before each update, that the pairs' memory is where it was.
 """
 
@@ -7,6 +10,7 @@ import contextlib
 import functools
 import struct
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,77 +18,116 @@ import triton
 import triton.language as tl
 
 from . import rounding
-from .pairs import Pair, Step, addresses, make, table_row
+from .pairs import Pair, Step, addresses_of, flat_addresses
 
-BLOCK = 2**11  # Elements per program.
+BLOCK = 2**11  # The elements that one program updates.
 BLOCKS_PER_ROW = 2**4
+ROW_ELEMENTS = BLOCK * BLOCKS_PER_ROW
 AVERAGES_PER_LAUNCH = 4  # The kernel has an argument for each one's rate.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}
+# The code by which the kernel knows each dtype: its bits, with a minus sign to tell bfloat16 from float16.
 BITS = {torch.float64: 64, torch.float32: 32, torch.float16: 16, torch.bfloat16: -16}
 
-# A row is for a run of elements: how many are left in its leaf, its noise position, whether an address is unfit for
-# wide loads, and the addresses. A mirror's is 0 if there is none.
-LEFT, POSITION, UNALIGNED, SOURCE, MIRROR, TARGETS = range(6)
+# The columns of the table, all int64.
+LEFT = 0  # The number of elements from the start of this run to the end of its leaf.
+POSITION = 1  # The run's position in the stream of rounding noise.
+UNALIGNED = 2  # Nonzero if one of the addresses is no multiple of 16, and so is unfit for wide loads.
+SOURCE = 3  # The address of the run in the source.
+MIRROR = 4  # Its address in the mirror, or 0.
+TARGETS = 5  # From here on, its address in each target.
 
-_LEFT, _POSITION, _UNALIGNED, _SOURCE, _MIRROR, _TARGETS = map(tl.constexpr, range(6))
-_STRIDE, _MULTIPLIER = tl.constexpr(rounding.STRIDE), tl.constexpr(rounding.MULTIPLIER)
+# A kernel can read a global only if that is a `constexpr`.
+_LEFT = tl.constexpr(LEFT)
+_POSITION = tl.constexpr(POSITION)
+_UNALIGNED = tl.constexpr(UNALIGNED)
+_SOURCE = tl.constexpr(SOURCE)
+_MIRROR = tl.constexpr(MIRROR)
+_TARGETS = tl.constexpr(TARGETS)
+_STRIDE = tl.constexpr(rounding.STRIDE)
+_MULTIPLIER = tl.constexpr(rounding.MULTIPLIER)
 _TINY = tl.constexpr(rounding.FLOAT16_TINY)
 
 
 class Fused:
-    """Tables of the pairs' addresses on the device, and the launch over them."""
+    """A `Kernel` that holds tables of the pairs' addresses on the device, one for each launch of an update."""
 
     name = "triton"
     keeps_mirrors = True
     dtypes = tuple(BITS)
-    trial_size = BLOCK + 1001  # One full block and one partial.
+    # The elements of the case on which `choice.verified` tries the kernel: one full block and one partial.
+    trial_size = BLOCK + 1001
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
-        target, source = pairs[0].targets[0], pairs[0].source
-        self._device, self._size, self._target_size = target.device, source.element_size(), target.element_size()
-        per_load = 16 // max(self._size, self._target_size)
+        target = pairs[0].targets[0]
+        source = pairs[0].source
+        self._device = target.device
+        self._source_size = source.element_size()
+        self._target_size = target.element_size()
+        per_load = 16 // max(self._source_size, self._target_size)
         self._constants = {"PER_LOAD": per_load, "TARGET": BITS[target.dtype], "LIVE": BITS[source.dtype]}
-        self._leaves = np.array(list(map(table_row, pairs)), dtype=np.int64)
-        self._tables = self._uploaded()
 
-    def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:
-        found = addresses(sources) if sources else None
-        if found and found != self._leaves[:, SOURCE].tolist():
-            self._leaves[:, SOURCE] = found
-            self._tables = self._uploaded()
-        return bool(found) or not sources
-
-    def _uploaded(self) -> list[torch.Tensor]:
-        leaves, run = self._leaves, BLOCK * BLOCKS_PER_ROW
-        leaves[:, UNALIGNED] = np.bitwise_or.reduce(leaves[:, SOURCE:], axis=1) % 16
-        counts = -(-leaves[:, LEFT] // run)
-        starts = run * (np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts))
-        steps = np.array([-1, 1, 0, self._size, self._size] + [self._target_size] * (leaves.shape[1] - TARGETS))
-        rows = np.repeat(leaves, counts, axis=0)
-        rows += starts[:, None] * steps * ((np.arange(len(steps)) != MIRROR) | (rows != 0))
-        tables = []
-        for first in range(TARGETS, rows.shape[1], AVERAGES_PER_LAUNCH):
-            table = torch.from_numpy(np.hstack([rows[:, :TARGETS], rows[:, first : first + AVERAGES_PER_LAUNCH]]))
-            # From pinned memory, the upload does not wait for the device.
-            tables.append(
-                table.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else table
-            )
-            rows[:, MIRROR] = 0  # It is of the first average.
-        return tables
+        # The first row of each leaf, from which its other rows follow.
+        first_rows = [[pair.source.numel(), pair.position, 0, *addresses_of(pair)] for pair in pairs]
+        self._leaves = np.array(first_rows, dtype=np.int64)
+        self._tables = self._upload_tables()
 
     def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
-        starts = range(0, len(rates), AVERAGES_PER_LAUNCH)
-        shares = (rates[start : start + AVERAGES_PER_LAUNCH] for start in starts)
-        return [functools.partial(self._launch, table, share, seed) for table, share in zip(self._tables, shares)]
+        launches = []
+        for index, table in enumerate(self._tables):
+            first = index * AVERAGES_PER_LAUNCH
+            launches.append(functools.partial(self._launch, table, rates[first : first + AVERAGES_PER_LAUNCH], seed))
+        return launches
 
-    def run(self, rates: Sequence[float], seed: int, done: list[object]) -> None:
-        make(self.steps(rates, seed), done)
+    def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:
+        if not sources:
+            return True
+        addresses = flat_addresses(sources)
+        if addresses is None:
+            return False
+        if addresses != self._leaves[:, SOURCE].tolist():
+            self._leaves[:, SOURCE] = addresses
+            self._tables = self._upload_tables()
+        return True
+
+    def _rows(self) -> Any:
+        """A row for each run of each leaf, with the addresses of all its averages."""
+        counts = (self._leaves[:, LEFT] + ROW_ELEMENTS - 1) // ROW_ELEMENTS
+        rows = np.repeat(self._leaves, counts, axis=0)
+        rows[:, UNALIGNED] = np.bitwise_or.reduce(rows[:, SOURCE:], axis=1) % 16
+
+        # So far each row is a copy of its leaf's first. Move it on by the elements that come before its run.
+        first_row_of_leaf = np.repeat(counts.cumsum() - counts, counts)
+        before = (np.arange(len(rows)) - first_row_of_leaf) * ROW_ELEMENTS
+        has_mirror = rows[:, MIRROR] != 0
+        rows[:, LEFT] -= before
+        rows[:, POSITION] += before
+        rows[:, SOURCE] += before * self._source_size
+        rows[has_mirror, MIRROR] += before[has_mirror] * self._source_size
+        rows[:, TARGETS:] += before[:, None] * self._target_size
+        return rows
+
+    def _upload_tables(self) -> list[torch.Tensor]:
+        """A table for each `AVERAGES_PER_LAUNCH` of the averages."""
+        rows = self._rows()
+        tables = []
+        for first in range(TARGETS, rows.shape[1], AVERAGES_PER_LAUNCH):
+            targets = rows[:, first : first + AVERAGES_PER_LAUNCH]
+            table = torch.from_numpy(np.hstack([rows[:, :TARGETS], targets]))
+            if self._device.type == "cuda":  # It is the CPU in Triton's interpreter.
+                # From pinned memory, the upload does not wait for the device.
+                table = table.pin_memory().to(self._device, non_blocking=True)
+            tables.append(table)
+            rows[:, MIRROR] = 0  # A mirror belongs to the first average, so later launches have none.
+        return tables
 
     def _launch(self, table: torch.Tensor, rates: Sequence[float], seed: int) -> None:
-        # Triton would round a Python float to float32, so rates travel as their bits. Those of 0 would be an int32.
-        padded = [max(rate, 1e-300) for rate in rates] + [1.0] * (AVERAGES_PER_LAUNCH - len(rates))
-        bits = struct.unpack("4q", struct.pack("4d", *padded))
-        with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
+        # Triton would round a Python float to float32, so each rate travels as the bits of a float64. It would take
+        # the bits of 0 for an int32 and compile again, so a rate of 0 is replaced by one too small to matter.
+        nonzero_rates = [max(rate, 1e-300) for rate in rates]
+        unused_rates = [1.0] * (AVERAGES_PER_LAUNCH - len(rates))
+        bits = struct.unpack("4q", struct.pack("4d", *nonzero_rates, *unused_rates))
+        on_device = torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext()
+        with on_device:
             launch = kernel[(len(table) * BLOCKS_PER_ROW,)]
             launch(table, len(rates), rounding.offset(seed), *bits, BLOCK, BLOCKS_PER_ROW, **self._constants, **OPTIONS)
 
@@ -105,6 +148,19 @@ def kernel(  # type: ignore[no-untyped-def]
     TARGET: tl.constexpr,
     LIVE: tl.constexpr,
 ):
+    """One program, which updates one block of one row of the table.
+
+    Args:
+        table: The rows, each of `_TARGETS + count` int64 words.
+        count: How many averages each row has.
+        offset: Where this update starts in the stream of rounding noise.
+        rate0: The bits of the first average's rate, a float64. `rate1` to `rate3` are those of the others.
+        BLOCK: The elements that a program updates.
+        PER_ROW: The programs that share a row.
+        PER_LOAD: The elements of the wider dtype that fit into one load of 16 bytes.
+        TARGET: The averages' dtype, as its code in `BITS`.
+        LIVE: The code of the sources' and mirrors' dtype.
+    """
     row = table + tl.program_id(0) // PER_ROW * (_TARGETS + count)
     start = tl.program_id(0) % PER_ROW * BLOCK
     left, first = tl.load(row + _LEFT), (tl.load(row + _POSITION) + offset).to(tl.uint32)
@@ -123,7 +179,11 @@ def kernel(  # type: ignore[no-untyped-def]
 def _update(  # type: ignore[no-untyped-def]
     row, count, rate0, rate1, rate2, rate3, first, start, index, mask, TARGET: tl.constexpr, LIVE: tl.constexpr
 ):
-    """Some elements of each average. The live values are read once for all of them."""
+    """Update the elements `start + index` of each average of a row. The live values are read once for all of them.
+
+    `first` is the noise counter of the row's first element. `mask` is None for a whole, aligned block. The first
+    average takes in its mirror's edits before, and writes the mirror after, as mirrors.py lays down.
+    """
     real: tl.constexpr = tl.float64 if TARGET == 64 else tl.float32
     mirror, counter = tl.load(row + _MIRROR), first + (start + index).to(tl.uint32)
     live = _load(_pointers(tl.load(row + _SOURCE), start, index, mask, LIVE), mask, LIVE).to(real)
@@ -144,7 +204,7 @@ def _update(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _pointers(address, start, index, mask, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Without a mask, the address must be a multiple of 16."""
+    """Pointers to the elements `start + index` of an array. Without a mask, its address must be a multiple of 16."""
     if KIND == 64:
         base = address.to(tl.pointer_type(tl.float64)) + start
     elif KIND == 32:
@@ -160,7 +220,7 @@ def _pointers(address, start, index, mask, KIND: tl.constexpr):  # type: ignore[
 
 @triton.jit
 def _load(pointers, mask, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Half precision comes as float32, here and from the functions below."""
+    """The values at these pointers. Half precision comes as float32, here and from the functions below."""
     values = tl.load(pointers, mask)
     if KIND == -16:
         values = (values.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -171,6 +231,7 @@ def _load(pointers, mask, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _store(pointers, values, mask, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Write values that have already been rounded to the dtype."""
     if KIND == -16:
         values = (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16)
     elif KIND == 16:
@@ -180,7 +241,7 @@ def _store(pointers, values, mask, KIND: tl.constexpr):  # type: ignore[no-untyp
 
 @triton.jit
 def _nearest(values, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
-    """As torch casts: to half precision by way of float32."""
+    """Round to the nearest number of a dtype, as torch casts: to half precision by way of float32."""
     values = values.to(tl.float64 if KIND == 64 else tl.float32)
     if KIND == -16:
         bits = values.to(tl.uint32, bitcast=True)
@@ -193,7 +254,7 @@ def _nearest(values, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _rounded(value, counter, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
-    """`rounding.round_`."""
+    """Round stochastically if the dtype is half precision, by the steps of `rounding.round_`."""
     if KIND == -16:
         value = _cut_with_noise(value, counter, 16)
     elif KIND == 16:
@@ -204,6 +265,7 @@ def _rounded(value, counter, KIND: tl.constexpr):  # type: ignore[no-untyped-def
 
 @triton.jit
 def _cut_with_noise(value, counter, DROPPED: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Add noise to the lowest `DROPPED` bits of a float32, unless it is a NaN, and then clear those bits."""
     noise = counter * _STRIDE
     noise = ((noise ^ (noise >> 16)) * _MULTIPLIER) >> (32 - DROPPED)
     bits = value.to(tl.uint32, bitcast=True)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -12,8 +12,8 @@ from .._base import memory
 
 _T = TypeVar("_T")
 
-# One write to the averages. A lerp cannot be repeated, so its step is a single call into C, such as a `partial` of a
-# torch operation: Python raises no interrupt inside one. Any other step must be safe to repeat.
+# One write to the averages. A step that an interrupt cuts short is made again, and a lerp must not be. So a lerp's step
+# is, wherever it can be, a single call into C, such as a `partial` of a torch operation: no interrupt falls inside one.
 Step = Callable[[], object]
 
 # Calls its argument, from C. `operator.call` is the quicker of the two, but needs Python 3.11.
@@ -71,9 +71,6 @@ def run_remaining(steps: Iterable[Step], done: list[object]) -> None:
     done.extend(map(_CALL, remaining))
 
 
-make = run_remaining
-
-
 def pick(items: list[_T], places: Sequence[int]) -> list[_T]:
     """The items at these places, which are distinct and in order. For all the places, that is the list itself."""
     if len(places) == len(items):
@@ -115,12 +112,6 @@ def addresses_of(pair: Pair) -> list[int]:
     return [pair.source.data_ptr(), mirror, *targets]
 
 
-def table_row(pair: Pair) -> tuple[int, ...]:
-    """For a fused kernel: size, noise position, a flag of its own, and where source, mirror (or 0) and targets are."""
-    mirror = 0 if pair.mirror is None else pair.mirror.data_ptr()
-    return pair.source.numel(), pair.position, 0, pair.source.data_ptr(), mirror, *(t.data_ptr() for t in pair.targets)
-
-
 def flat_addresses(sources: Sequence[Tensor]) -> list[int] | None:
     """Where new sources of one dtype start, or None if a fused kernel cannot read one of them.
 
@@ -133,24 +124,3 @@ def flat_addresses(sources: Sequence[Tensor]) -> list[int] | None:
     if not all_aligned or any_negated or 0 in addresses:
         return None
     return addresses
-
-
-addresses = flat_addresses
-
-
-def batches(pairs: Iterable[Pair], limit: int) -> Iterator[list[Pair]]:
-    """Lists of at most `limit` elements in all, with large pairs cut up, each piece in memory order."""
-    batch: list[Pair] = []
-    room = limit
-    for pair in pairs:
-        position = pair.position
-        for *targets, source in memory.pieces([*pair.targets, pair.source], limit):
-            count = source.numel()
-            if count > room:
-                yield batch
-                batch, room = [], limit
-            batch.append(Pair(targets, source, pair.averaged, pair.trained, position))
-            room -= count
-            position += count
-    if batch:
-        yield batch

@@ -1,28 +1,120 @@
-"""Updates across devices, through two staging buffers: one is filled while the other is averaged."""
+"""Updates whose live values are on another device than their averages, as with a store that is offloaded to the CPU.
+
+`Staged` carries the values across a batch at a time, through two buffers: one is filled while the other is averaged.
+The overlapped runner uses `buffers_like` and `Transfer` for its snapshot too.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.copies import copier
 from .._base.torch_private import inference_mode
-from .pairs import Pair, Step, batches, pick
+from .batch import Limits, split_into_batches
+from .pairs import Pair, Step, pick
 
 BUFFER_BYTES = 2**24
 _ALIGNMENT = 64  # In elements. A buffer that is cut from a larger one starts on a cache line.
 
 
-def buffer_like(source: Tensor, count: int, device: torch.device) -> Tensor:
-    """Room on `device` for `count` of the source's elements, pinned if that lets a transfer run unwatched."""
-    with torch.inference_mode(False):
-        return torch.empty(count, dtype=source.dtype, device=device, pin_memory=_is_pinned(source, device))
+class Staged:
+    """Pairs on two devices, which agree in those and in their dtypes.
+
+    It owns the two buffers, and for each batch a pass from the batch's place in a buffer to the averages. `make_pass`
+    is the class `Pass`, whose module imports this one.
+    """
+
+    def __init__(self, pairs: Sequence[Pair], make_pass: Callable[[list[Pair]], Any]) -> None:
+        first = pairs[0]
+        self._sources = [pair.source for pair in pairs]
+        total = sum(source.numel() for source in self._sources)
+        length = min(BUFFER_BYTES // first.source.element_size(), total)
+        buffers = [buffer_like(first.source, length, first.targets[0].device) for _ in range(2)]
+
+        self._transfers: list[Transfer] = []
+        self.passes = []
+        with torch.inference_mode(False), torch.no_grad():
+            self._batches = split_into_batches(pairs, range(len(pairs)), Limits(batch=length, piece=length))
+            for index, batch in enumerate(self._batches):
+                parts = batch.parts(buffers[index % 2])
+                self._transfers.append(Transfer(parts, batch.sources(self._sources)))
+                local_pairs = [
+                    Pair(piece.targets, part, first.averaged, pairs[piece.place].trained, piece.position)
+                    for piece, part in zip(batch.pieces, parts)
+                ]
+                self.passes.append(make_pass(local_pairs))
+
+    def rebind(self, sources: Sequence[Tensor] | None) -> None:
+        """As `Pass.rebind`."""
+        self._sources = list(sources or ())
+
+    def steps(self, rates: Sequence[float], seed: int) -> Iterator[Step]:
+        """The steps of each batch's pass, given once the batch has arrived and the next is on its way."""
+        arrivals = self._start_transfer(0)
+        for index, local_pass in enumerate(self.passes):
+            next_arrivals = self._start_transfer(index + 1)
+            for event in arrivals:
+                event.synchronize()
+            yield from local_pass.steps(rates, seed)
+            arrivals = next_arrivals
+
+    def _start_transfer(self, index: int) -> list[Any]:
+        """Start to fill a buffer with this batch, if there is one, and return the events that mark its arrival."""
+        if index == len(self._batches):
+            return []
+        sources = self._batches[index].sources(self._sources)
+        return self._transfers[index].start(sources)
 
 
-def _is_pinned(source: Tensor, device: torch.device) -> bool:
+class _Route(NamedTuple):
+    """The copies of a transfer that one operation can make."""
+
+    places: list[int]
+    buffers: list[Tensor]
+    copy: Callable[..., Any]
+    is_download: bool
+
+
+class Transfer:
+    """Copies into fixed buffers, with one operation for each dtype and pair of devices. It holds no source."""
+
+    def __init__(self, buffers: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        """The sources only show what kind of tensors `start` will be given."""
+        groups: dict[tuple[Any, ...], list[int]] = {}
+        for place, (buffer, source) in enumerate(zip(buffers, sources)):
+            if source.numel():  # With an empty tensor in a group, torch would copy the whole group one by one.
+                groups.setdefault((source.device, buffer.device, source.dtype), []).append(place)
+
+        self._routes = []
+        self._downloading_gpus = set()
+        for places in groups.values():
+            own_buffers = [buffers[place] for place in places]
+            source = sources[places[0]]
+            is_download = _is_download(source, own_buffers[0].device)
+            self._routes.append(_Route(places, own_buffers, copier(own_buffers[0], source), is_download))
+            if is_download:
+                self._downloading_gpus.add(source.device)
+
+    def start(self, sources: list[Tensor]) -> list[Any]:
+        """Start to copy, and return the CUDA events to wait for before the host may read the buffers."""
+        with inference_mode(True):
+            for route in self._routes:
+                route.copy(route.buffers, pick(sources, route.places), non_blocking=route.is_download)
+        return [torch.cuda.current_stream(device).record_event() for device in self._downloading_gpus]
+
+
+def _is_download(source: Tensor, device: torch.device) -> bool:
+    """Whether a copy goes from a GPU to the host. Into pinned memory, such a copy runs while the host goes on."""
     return source.is_cuda and device.type == "cpu"
+
+
+def buffer_like(source: Tensor, count: int, device: torch.device) -> Tensor:
+    """Flat room on `device` for `count` of the source's elements, which is pinned for a download."""
+    with torch.inference_mode(False):
+        return torch.empty(count, dtype=source.dtype, device=device, pin_memory=_is_download(source, device))
 
 
 def buffers_like(sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[Tensor]:
@@ -30,13 +122,14 @@ def buffers_like(sources: Sequence[Tensor], devices: Sequence[torch.device]) -> 
     buffers: dict[int, Tensor] = {}
     pinned: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for place, (source, device) in enumerate(zip(sources, devices)):
-        if _is_pinned(source, device) and source.numel():
+        if _is_download(source, device) and source.numel():
             pinned.setdefault((source.device, source.dtype), []).append(place)
         else:
             buffers[place] = buffer_like(source, source.numel(), device)
     for places in pinned.values():
         places.sort(key=lambda place: sources[place].numel(), reverse=True)
-        buffers.update(zip(places, _packed([sources[place] for place in places])))
+        packed = _packed([sources[place] for place in places])
+        buffers.update(zip(places, packed))
     return [buffers[place] for place in range(len(sources))]
 
 
@@ -58,61 +151,3 @@ def _packed(sources: Sequence[Tensor]) -> Iterator[Tensor]:
         yield free[index][: source.numel()]
         free[index] = free[index][count:]
         remaining -= count
-
-
-class Transfer:
-    """Copies into fixed buffers, with one operation for each dtype and pair of devices. It holds no source."""
-
-    def __init__(self, buffers: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        groups: dict[tuple[torch.device, torch.device, torch.dtype], list[int]] = {}
-        for place, (buffer, source) in enumerate(zip(buffers, sources)):
-            if source.numel():  # torch would copy the whole group one by one.
-                groups.setdefault((source.device, buffer.device, source.dtype), []).append(place)
-        self._groups = []
-        for (origin, goal, _), places in groups.items():
-            copy, to_host = copier(buffers[places[0]], sources[places[0]]), (origin.type, goal.type) == ("cuda", "cpu")
-            self._groups.append((places, [buffers[place] for place in places], copy, to_host))
-        self._to_host_from = {origin for origin, goal, _ in groups if (origin.type, goal.type) == ("cuda", "cpu")}
-
-    def start(self, sources: list[Tensor]) -> list[Any]:
-        """Returns the CUDA events to wait for before the host may read the buffers."""
-        with inference_mode(True):
-            for places, buffers, copy, to_host in self._groups:
-                copy(buffers, pick(sources, places), non_blocking=to_host)
-        return [torch.cuda.current_stream(device).record_event() for device in self._to_host_from]
-
-
-class Staged:
-    """Pairs on two devices. It owns the buffers, and a pass from each batch's place in them to the averages."""
-
-    def __init__(self, pairs: Sequence[Pair], make_pass: Callable[[list[Pair]], Any]) -> None:
-        source, device = pairs[0].source, pairs[0].targets[0].device
-        self._targets, self._sources = [pair.targets[:1] for pair in pairs], [pair.source for pair in pairs]
-        self._limit = min(BUFFER_BYTES // source.element_size(), sum(pair.source.numel() for pair in pairs))
-        buffers = [buffer_like(source, self._limit, device) for _ in range(2)]
-        self._transfers: list[Transfer] = []
-        self.passes = []
-        with torch.inference_mode(False), torch.no_grad():
-            for index, batch in enumerate(batches(pairs, self._limit)):
-                sizes = [pair.source.numel() for pair in batch]
-                parts = buffers[index % 2][: sum(sizes)].split(sizes)
-                places = [part.view(pair.source.shape) for part, pair in zip(parts, batch)]
-                self._transfers.append(Transfer(places, [pair.source for pair in batch]))
-                self.passes.append(make_pass([p._replace(source=place) for p, place in zip(batch, places)]))
-
-    def rebind(self, sources: Sequence[Tensor] | None) -> None:
-        self._sources = list(sources or ())
-
-    def steps(self, rates: Sequence[float], seed: int) -> Iterator[Step]:
-        # The sources are cut up afresh: kept views would hold device memory after the model has moved.
-        pairs = (Pair(targets, source, True) for targets, source in zip(self._targets, self._sources))
-        started = (
-            transfer.start([pair.source for pair in batch])
-            for transfer, batch in zip(self._transfers, batches(pairs, self._limit))
-        )
-        arriving = next(started)
-        for part in self.passes:
-            events, arriving = arriving, next(started, [])
-            for event in events:
-                event.synchronize()
-            yield from part.steps(rates, seed)

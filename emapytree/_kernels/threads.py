@@ -1,7 +1,8 @@
 """Run a C function on as many threads as torch uses.
 
-The threads are torch's own OpenMP team where that can be reached. A second pool would compete with the
-team, which spins between operations, and Numba's pools change the thread count or do not survive a fork.
+The threads are torch's own OpenMP team where that can be reached. A second pool would compete with the team, which
+spins between operations, and Numba's pools change the thread count or do not survive a fork. Where there is no team,
+a large job gets short-lived threads of its own.
 """
 
 import ctypes
@@ -13,19 +14,22 @@ from typing import Any
 
 import torch
 
-from .._base import torch_private
-from .._base.interrupts import despite_interrupts, start
+from .._base import interrupts, torch_private
 
-SHARES_TO_WAKE = 4  # For fewer, waking threads that will find nothing to do costs more than it saves.
-_SHARES_TO_START = 8  # What a new thread must find to do.
+# A job's *shares* are the parts that threads can take up separately. With fewer than this, waking threads that will
+# find nothing to do costs more than it saves.
+SHARES_TO_WAKE = 4
+# Starting a thread pays only if it has this many to do.
+_SHARES_TO_START = 8
 
 
 def _find_team() -> Any:
+    """OpenMP's `GOMP_parallel(function, argument, threads, flags)`, from the runtime that torch uses, or None."""
     try:
         parallel = torch_private.library().GOMP_parallel
     except (OSError, AttributeError):
         return None
-    parallel.restype = None  # Without `argtypes` a call is quicker, and it is given only pointers and small integers.
+    parallel.restype = None  # It needs no `argtypes`, since it is given only pointers and small integers.
     return parallel
 
 
@@ -40,37 +44,52 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_team)
 
 
-def call(work: Any, job: ctypes.c_void_p, shares: int) -> Callable[[], None]:
-    """A call of `work(job)` at once from several threads, which share the job out among themselves.
+def parallel_step(work: Any, job: ctypes.c_void_p, shares: int) -> Callable[[], None]:
+    """A function that calls `work(job)` on several threads at once, which share the job out among themselves.
 
-    `shares` is how many threads the job could keep busy.
+    Args:
+        work: A C function. Each call takes up shares of the job until none is left.
+        job: The address to pass to it.
+        shares: How many threads the job could keep busy.
     """
     count = torch.get_num_threads()
-    if _team is not None and count > 1 and (shares >= count or shares >= SHARES_TO_WAKE):
-        # Always the whole team: a smaller one would end the other threads.
-        return functools.partial(_team, work, job, count, 0)
-    if _team is None and count > 1 and shares >= 2 * _SHARES_TO_START:
-        return functools.partial(_on_new_threads, work, job, min(count, shares // _SHARES_TO_START))
+    if _team is not None:
+        if count > 1 and shares >= min(count, SHARES_TO_WAKE):
+            # It is always the whole team, since OpenMP would end the threads that a smaller one leaves out.
+            return functools.partial(_team, work, job, count, 0)
+    else:
+        worth_starting = min(count, shares // _SHARES_TO_START)
+        if worth_starting > 1:
+            return functools.partial(_run_on_new_threads, work, job, worth_starting)
     return functools.partial(work, job)
 
 
-def _on_new_threads(work: Callable[[Any], None], job: ctypes.c_void_p, count: int) -> None:
-    """However it is interrupted, no thread works once it has left, and another call does what is left of the job."""
-    turns = [threading.RLock() for _ in range(count - 1)]
+def _run_on_new_threads(work: Callable[[Any], None], job: ctypes.c_void_p, count: int) -> None:
+    """Call `work(job)` on this thread and on `count - 1` new ones.
 
-    def take_part(turn: Any) -> None:
-        if turn.acquire(blocking=False):
+    However it is interrupted, no thread is working once it has raised, and another call does what is left of the job.
+    """
+    # A helper works only while it holds its permit.
+    permits = [threading.RLock() for _ in range(count - 1)]
+
+    def help_if_permitted(permit: Any) -> None:
+        if permit.acquire(blocking=False):
             work(job)
-            turn.release()
+            permit.release()
 
-    helpers = [threading.Thread(target=take_part, args=(turn,)) for turn in turns]
+    def take_permits() -> None:
+        for permit in permits:
+            permit.acquire()
+
+    helpers = [threading.Thread(target=help_if_permitted, args=(permit,)) for permit in permits]
     try:
         for helper in helpers:
-            start(helper)
+            interrupts.start(helper)
         work(job)
         for helper in helpers:
             helper.join()
     except BaseException:
-        # A thread whose start was interrupted cannot be joined, but it can be kept from its turn.
-        despite_interrupts(lambda: [turn.acquire() for turn in turns])
+        # A thread whose start was interrupted cannot be joined. Taking its permit waits for it if it is working, and
+        # otherwise keeps it from starting to.
+        interrupts.despite_interrupts(take_permits)
         raise

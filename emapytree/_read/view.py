@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .._base.errors import name, names, warn
-from .._guard.guard import Guard
 from .._store.store import Store
 from .._tree import leaves
 from .._tree.walk import Walk
+from .._update.guard import Guard
 from . import modes, quirks, snapshots
 from .buffers import Buffers, can_follow
 from .clone import clone

@@ -10,11 +10,12 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from .._base import memory
-from .._guard.guard import Guard, are_plain, likeness
 from .._store.store import Store
 from .._tree import leaves
 from .._tree.retrace import Forms, Retrace, retracer
 from .._tree.walk import Walk
+from .guard import Guard
+from .guard.choice import are_plain, likeness
 
 
 class TreePattern:
@@ -103,7 +104,7 @@ class TreePattern:
     def _can_read(self, stored: list[Any]) -> bool:
         """Whether the kernels can read these leaves in place of the last ones."""
         if self._likeness is not None and are_plain(stored):
-            storage_addresses = self._likeness.storages(stored)
+            storage_addresses = self._likeness.storage_addresses(stored)
             if storage_addresses is not None:
                 return self._store_addresses.isdisjoint(storage_addresses)
 

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from .._base import memory
 from .._base.errors import names
-from .._guard.guard import Guard
 from .._kernels import Pair, Pass
 from .._read import modes
 from .._read.targets import Targets
@@ -26,6 +25,7 @@ from .._store.store import Slot, Store
 from .._tree import leaves, sharding
 from .._tree.walk import Walk
 from ..schedules import _FLOAT32_LEAST_RATE
+from .guard import Guard
 from .pattern import TreePattern
 
 # A guard is costly to build, and useless for a tree that is new at each update. So a tree that was rebound gets one

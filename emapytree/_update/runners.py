@@ -1,4 +1,7 @@
-"""Where an update runs: at once, or while training goes on."""
+"""Where an update runs: `Inline`, at once, or with `Overlap`, while training goes on.
+
+Pickles name both classes by this module.
+"""
 
 import contextlib
 import os
@@ -19,34 +22,27 @@ _CANNOT_WAIT = (
 )
 _WORKER_NAME = "emapytree"
 
-
-def _finish_updates() -> None:
-    """A forked child gets no threads, so an update in flight would stay half done there, with its lock held."""
-    for thread in threading.enumerate():
-        if thread.name == _WORKER_NAME and thread.is_alive() and thread is not threading.current_thread():
-            thread.join()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_finish_updates)
+# The CUDA stream on which updates run, for each GPU that has averages.
+_SideStreams = dict[torch.device, Any]
 
 
 class Inline:
-    """Has finished by the time `run` returns."""
+    """The plain runner, whose update has finished by the time `run` returns. It also defines what a runner does."""
 
-    error: BaseException | None = None  # What an update that was left running has raised.
-    overlaps = False
+    error: BaseException | None = None  # What an update in the background has raised, until `wait` raises it.
+    overlaps = False  # Whether an update may still be in flight after `run`.
 
     def run(self, work: Pass, rates: Sequence[float], seed: int, done: list[Any], then: Callable[[], None]) -> None:
-        """Run a pass, and call `then` after it. After an interrupt, the same call finishes what it began."""
+        """Call `work.run(rates, seed, done)`, and `then` after it. After an interrupt, the same call does the rest."""
         work.run(rates, seed, done)
         then()
 
     def wait(self, *hook_arguments: Any) -> None:
-        """Return once no update is in flight, or raise what that update raised."""
+        """Return once no update is in flight, or raise what that update raised. It can serve as a module's hook."""
 
     @contextlib.contextmanager
     def idle(self) -> Iterator[None]:
+        """`wait`, as a context manager."""
         self.wait()
         yield
 
@@ -55,118 +51,153 @@ class Inline:
 
 
 class Overlap(Inline):
-    """Runs an update on a CUDA side stream, or on a thread for a host store.
+    """Runs an update on a CUDA side stream, or on a thread if the averages are on the host. One runs at a time.
 
     It owns a snapshot of the live values, and the update reads nothing else: training may write, move or free
     its weights as soon as `run` returns, in ways that no check could see.
     """
 
-    overlaps = True
+    overlaps = True  # The engine sets this to False when it is done with the runner, whose hooks may outlast that.
 
     def __init__(self) -> None:
         self.error = None
         self._thread: threading.Thread | None = None
-        self._turn = threading.Lock()  # An interrupted `run` may have started a thread that it never noted.
-        self._streams: dict[torch.device, Any] = {}
-        self._job: _Job | None = None
+        # An interrupted `run` may have started a thread that it never noted. The lock keeps the next one behind it.
+        self._turn = threading.Lock()
+        self._streams: _SideStreams = {}
+        self._snapshot: _Snapshot | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Overlap, ()
 
     def run(self, work: Pass, rates: Sequence[float], seed: int, done: list[Any], then: Callable[[], None]) -> None:
         self.join()
-        if self._job is None or not self._job.serves(work):
-            self._job = None  # Or two snapshots would be alive at once.
-            self._job = _Job(work, self._streams)
-        job = self._job
-        if job.background is None:
-            return super().run(work, rates, seed, done, then)
-        background, arrivals = job.background, job.take_snapshot(work, self._streams)
+        snapshot = self._snapshot_for(work)
+        if snapshot is None:
+            super().run(work, rates, seed, done, then)
+            return
+        arrivals = snapshot.take(work, self._streams)
 
-        def finish() -> None:
+        def update() -> None:
             with self._turn, contextlib.ExitStack() as stack:
-                for device in job.devices:
+                for device in snapshot.gpus:
                     stack.enter_context(torch.cuda.stream(self._streams[device]))
                 for event in arrivals:
                     event.synchronize()
-                background.run(rates, seed, done)
+                snapshot.work.run(rates, seed, done)
                 then()
 
-        if job.on_host:
-            thread = threading.Thread(target=self._work, args=(finish, job.first_gpu), name=_WORKER_NAME)
+        if snapshot.is_on_host:
+            thread = threading.Thread(target=self._in_thread, args=(update, snapshot.first_gpu), name=_WORKER_NAME)
             interrupts.start(thread)
             self._thread = thread
         else:
-            finish()
+            update()  # It only queues work on the side streams.
 
-    def _work(self, action: Callable[[], None], gpu: torch.device | None) -> None:
+    def _snapshot_for(self, work: Pass) -> "_Snapshot | None":
+        """The room for this pass's sources, or None if one of its averages is on a device without side streams."""
+        if self._snapshot is None or not self._snapshot.serves(work):
+            self._snapshot = None  # The old one is freed first, so that two are never alive at once.
+            if all(pair.targets[0].is_cpu or pair.targets[0].is_cuda for pair in work.pairs):
+                self._snapshot = _Snapshot(work, self._streams)
+        return self._snapshot
+
+    def _in_thread(self, update: Callable[[], None], gpu: torch.device | None) -> None:
         try:
             if gpu is not None:
                 torch.cuda.set_device(gpu)  # A new thread starts on GPU 0, and would make a context there.
-            action()
+            update()
         except BaseException as error:
             self.error = error
 
     def join(self) -> None:
+        """Wait for the thread, and have each GPU's current stream wait for its side stream. It raises no late error."""
         thread = self._thread
         if thread is not None and thread is not threading.current_thread():
             thread.join()
-        # Only a finalizer gets here during a capture, which such a wait would spoil.
-        for device, stream in self._streams.items() if not graphs.is_capturing() else ():
+        if graphs.is_capturing():  # Only a finalizer gets here during a capture, which a stream's wait would spoil.
+            return
+        for device, stream in self._streams.items():
             torch.cuda.current_stream(device).wait_stream(stream)
 
     def wait(self, *hook_arguments: Any) -> None:
         if not self.overlaps:
-            return None
+            return
         if torch.compiler.is_dynamo_compiling():
-            return graphs.outside(_CANNOT_WAIT, Overlap.wait, self)  # type: ignore[no-any-return]
+            graphs.outside(_CANNOT_WAIT, Overlap.wait, self)
+            return
         if graphs.is_capturing():
             raise RuntimeError(_CANNOT_WAIT)
         self.join()
-        if self.error is not None:
-            error, self.error = self.error, None
+        error = self.error
+        if error is not None:
+            self.error = None
             raise error
 
     def forget(self) -> None:
         self.join()
-        self._job = None
+        self._snapshot = None
 
 
-class _Job:
-    """The snapshots of a pass's sources, and the pass that reads them instead. It holds no live tensor.
+class _Snapshot:
+    """Room for a copy of each source of a pass, on its average's device. It holds no live tensor.
 
-    It has no such pass if an average is on a device without side streams.
+    Attributes:
+        work: A pass like the given one, which reads the copies instead.
+        gpus: The GPUs that have copies.
+        is_on_host: Whether any copy is on the CPU, so that the update needs a thread.
+        first_gpu: A GPU that the update touches anyway, for that thread to use.
     """
 
-    def __init__(self, work: Pass, streams: dict[torch.device, Any]) -> None:
-        self._work, pairs = weakref.ref(work), work.pairs
-        self.background: Pass | None = None
-        if not all(pair.targets[0].is_cpu or pair.targets[0].is_cuda for pair in pairs):
-            return
+    def __init__(self, original: Pass, streams: _SideStreams) -> None:
+        """Adds the side streams that are missing to `streams`."""
+        self._original = weakref.ref(original)
+        pairs = original.pairs
         averages = [pair.targets[0] for pair in pairs]
-        buffers = staging.buffers_like(work.sources, [average.device for average in averages])
-        snapshots = list(map(_laid_out_like, buffers, averages))
-        self.background = Pass([pair._replace(source=snapshot) for pair, snapshot in zip(pairs, snapshots)])
-        self._transfer = staging.Transfer(snapshots, work.sources)
-        self.devices = {snapshot.device for snapshot in snapshots if snapshot.is_cuda}
-        self.on_host = any(snapshot.is_cpu for snapshot in snapshots)
-        self.first_gpu = next((tensor.device for tensor in (*work.sources, *snapshots) if tensor.is_cuda), None)
-        for device in self.devices - streams.keys():
+        buffers = staging.buffers_like(original.sources, [average.device for average in averages])
+        copies = [_laid_out_like(buffer, average) for buffer, average in zip(buffers, averages)]
+        self.work = Pass([pair.with_source(copy) for pair, copy in zip(pairs, copies)])
+        self._transfer = staging.Transfer(copies, original.sources)
+
+        self.gpus = {copy.device for copy in copies if copy.is_cuda}
+        self.is_on_host = any(copy.is_cpu for copy in copies)
+        self.first_gpu = next((tensor.device for tensor in (*original.sources, *copies) if tensor.is_cuda), None)
+
+        for device in self.gpus - streams.keys():
             streams[device] = torch.cuda.Stream(device)
-        for snapshot in snapshots:
-            if snapshot.is_cuda:  # Or, once freed, it could be handed out again while the side stream reads it.
+        for snapshot in copies:
+            if snapshot.is_cuda:
+                # Without this, torch could hand the memory out again once it is freed, while the side stream reads it.
                 snapshot.record_stream(streams[snapshot.device])
 
-    def serves(self, work: Pass) -> bool:
-        return self._work() is work
+    def serves(self, original: Pass) -> bool:
+        return self._original() is original
 
-    def take_snapshot(self, work: Pass, streams: dict[torch.device, Any]) -> list[Any]:
-        """Start it, with the side streams waiting behind it. Returns the events that the host must wait for."""
-        arrivals = self._transfer.start(work.sources)
-        for device in self.devices:
+    def take(self, original: Pass, streams: _SideStreams) -> list[Any]:
+        """Start to copy the sources, with the side streams waiting behind that.
+
+        Returns:
+            The CUDA events that the host must wait for before it reads its copies.
+        """
+        arrivals = self._transfer.start(original.sources)
+        for device in self.gpus:
             streams[device].wait_stream(torch.cuda.current_stream(device))
         return arrivals
 
 
 def _laid_out_like(buffer: Tensor, average: Tensor) -> Tensor:
-    return buffer.as_strided(average.shape, torch.empty_like(average, device="meta").stride())
+    """A flat buffer with the shape of an average, and its dimensions in the same order, as the fused kernels need."""
+    dense_strides = torch.empty_like(average, device="meta").stride()
+    return buffer.as_strided(average.shape, dense_strides)
+
+
+def _finish_updates() -> None:
+    """A forked child gets no threads, so an update in flight would stay half done there, with its lock held."""
+    for thread in threading.enumerate():
+        is_other_worker = thread.name == _WORKER_NAME and thread is not threading.current_thread()
+        if is_other_worker and thread.is_alive():
+            thread.join()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_finish_updates)

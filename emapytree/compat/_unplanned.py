@@ -9,7 +9,7 @@ from torch import Tensor
 from .._base.copies import copier
 from .._base.interrupts import despite_interrupts
 from .._base.torch_private import foreach_lerp_
-from .._kernels.pairs import Step, make
+from .._kernels.pairs import Step, run_remaining
 
 
 def update_unplanned(
@@ -34,7 +34,7 @@ def update_unplanned(
 
     done: list[object] = []
     with torch.inference_mode():  # The one mode that may write both ordinary and inference tensors.
-        despite_interrupts(lambda: make(steps(), done))
+        despite_interrupts(lambda: run_remaining(steps(), done))
 
 
 def _steps_of_group(targets: list[Tensor], sources: list[Tensor], rate: float, foreach: bool) -> Iterator[Step]:

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from emapytree._guard import probe
 from emapytree._kernels import choice, cpu, passes, staging, threads
+from emapytree._update.guard import compiled
 
 from helpers import copied, python, run, same, shift, started
 
@@ -52,7 +52,7 @@ def test_the_kernel_writes_nothing_outside_its_leaves():
 
 
 def test_the_plan_is_checked_by_compiled_code():
-    assert type(started(nn.Linear(1, 1))._engine.plan.guard._probe) is probe.Probe
+    assert type(started(nn.Linear(1, 1))._engine.plan.guard._probe) is compiled.Probe
 
 
 @pytest.mark.parametrize("team", [True, False])
@@ -64,7 +64,7 @@ def test_torchs_thread_count_is_obeyed_and_left_alone(count, team, monkeypatch):
     torch.set_num_threads(count)
     try:
         same(averaged(torch.float32, torch.bfloat16), expected)
-        threads.call(cpu.ctypes.CFUNCTYPE(None, cpu.ctypes.c_void_p)(callers.append), 1, 100)()
+        threads.parallel_step(cpu.ctypes.CFUNCTYPE(None, cpu.ctypes.c_void_p)(callers.append), 1, 100)()
         assert len(callers) == torch.get_num_threads() == count
     finally:
         torch.set_num_threads(before)

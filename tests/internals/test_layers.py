@@ -19,7 +19,7 @@ LAYERS = [
     ["_kernels"],
     ["_store"],
     ["functional"],
-    ["_guard"],
+    ["_update/guard"],  # The view has a guard too, so this folder lies below the rest of `_update`.
     ["_read"],
     ["_update"],
     ["_engine"],
@@ -38,6 +38,8 @@ LIGHTNING_FORMAT = PACKAGE / "checkpoints" / "_lightning.py"
 
 
 def part_of(path):
+    if path.is_relative_to(PACKAGE / "_update" / "guard"):
+        return "_update/guard"
     return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 

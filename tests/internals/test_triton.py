@@ -13,7 +13,7 @@ import copy, itertools, torch
 from emapytree._kernels import Pair, cuda
 from emapytree._kernels.choice import verified
 from emapytree._kernels.foreach import Foreach
-from emapytree._kernels.pairs import make
+from emapytree._kernels.pairs import run_remaining
 
 for target, source in itertools.product(cuda.BITS, repeat=2):
     assert verified(cuda, torch.device("cpu"), target, source) is cuda.Fused
@@ -25,8 +25,8 @@ for target, source in itertools.product(cuda.BITS, repeat=2):
     live[1][3] = torch.nan
     found = [Pair([a.clone(), a.clone()], b, True, position=2**32 - 5) for a, b in zip(old, live)]
     expected = copy.deepcopy(found)
-    make(cuda.Fused(found).steps([0.1, 0.7], 5), [])
-    make(Foreach(expected).steps([0.1, 0.7], 5), [])
+    run_remaining(cuda.Fused(found).steps([0.1, 0.7], 5), [])
+    run_remaining(Foreach(expected).steps([0.1, 0.7], 5), [])
     for index, weight in enumerate([0.1, 0.7]):
         ours, theirs = (torch.cat([p.targets[index] for p in pairs]).double() for pairs in (found, expected))
         exact = (1 - weight) * torch.cat(old).double() + weight * torch.cat(live).double()

@@ -11,7 +11,7 @@ import torch
 from emapytree._kernels import Pair, cuda, rounding
 from emapytree._kernels.foreach import Foreach
 from emapytree._kernels.mirrors import Mirrors
-from emapytree._kernels.pairs import make
+from emapytree._kernels.pairs import run_remaining
 
 from device import block_of, for_real
 
@@ -22,7 +22,7 @@ def by_foreach(pairs, rates, seed):
     mirrors = Mirrors((pair.targets[0], pair.mirror) for pair in pairs if pair.mirror is not None)
     with torch.inference_mode():
         mirrors.copy_edits()
-        make(Foreach(pairs).steps(rates, seed), [])
+        run_remaining(Foreach(pairs).steps(rates, seed), [])
         mirrors.write()
 
 

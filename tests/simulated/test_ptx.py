@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from emapytree._kernels import Pair, cuda
-from emapytree._kernels.pairs import make
+from emapytree._kernels.pairs import run_remaining
 
 import ptx
 from launch import by_foreach
@@ -61,7 +61,7 @@ def launched(pairs, rates, target="sm_80", module=cuda, fused=None):
     """The programs that an update has run. The driver stays, since Triton calls it when it frees one."""
     tensors = [t for pair in pairs for t in (pair.source, pair.mirror, *pair.targets) if t is not None]
     driver.set_active(Driver(module, target, tensors))
-    make((fused or module.Fused(pairs)).steps(rates, 5), [])
+    run_remaining((fused or module.Fused(pairs)).steps(rates, 5), [])
     return driver.active.programs
 
 
