@@ -26,9 +26,9 @@ def clone(walk: Walk, given: Mapping[str, Any]) -> dict[str, nn.Module]:
     root_ids = set(map(id, walk.roots))
     roots = {prefix: module for prefix, module in reversed(walk.modules) if id(module) in root_ids}
     for prefix, module in walk.modules:
-        for adapter in walk.adapters:
-            if adapter.module is module:
-                raise RuntimeError(f"{_at(prefix)} is sharded by {adapter.engine}, so it cannot be copied. {_REMEDY}")
+        for sharded in walk.sharded_modules:
+            if sharded.module is module:
+                raise RuntimeError(f"{_at(prefix)} is sharded by {sharded.engine}, so it cannot be copied. {_REMEDY}")
     modules = [module for _, module in walk.modules]
     everything = walk.leaves | walk.non_persistent
     tensors = [(leaf, given[path]) for path, leaf in everything.items() if isinstance(leaf, Tensor)]

@@ -51,7 +51,7 @@ class Walk:
         non_persistent: The buffers that a module needs but does not save, by path. They are not among `leaves`.
         modules: Every module with the prefix of its paths, parents first.
         roots: The modules that are not inside another module.
-        adapters: The modules whose parameters are sharded over several ranks.
+        sharded_modules: The modules whose parameters are sharded over several ranks.
         dicts: The plain dicts, and each module's tables of parameters, buffers and children.
         sequences: The lists, and the sets of non-persistent names, each with a copy of its items.
         nodes: Every other container that can be changed, with what it held.
@@ -65,7 +65,7 @@ class Walk:
         self.non_persistent: dict[str, Tensor] = {}
         self.modules: list[tuple[str, nn.Module]] = []
         self.roots: list[nn.Module] = []
-        self.adapters: list[sharding.ShardedModule] = []
+        self.sharded_modules: list[sharding.ShardedModule] = []
         self.dicts: list[dict[Any, Any]] = []
         self.sequences: list[tuple[Any, list[Any]]] = []
         self.nodes: list[tuple[Any, containers.Node]] = []
@@ -139,7 +139,7 @@ class Walk:
     def _record_module(self, module: nn.Module, prefix: str) -> None:
         self.modules.append((prefix, module))
         for sharded in sharding.gathering([module]):
-            self.adapters.append(sharded)
+            self.sharded_modules.append(sharded)
             for shown_id, shard in sharded.shards(f"The module at {name(prefix[:-1])}").items():
                 # The first shard that is found for a tied parameter serves all its paths, which keeps them tied.
                 self._shards.setdefault(shown_id, shard)
@@ -179,7 +179,7 @@ class Walk:
 
     def gathering(self) -> list[sharding.ShardedModule]:
         """The modules, inside the tree or around it, whose gathered copies a write to the leaves must drop."""
-        return self.adapters + sharding.gathering_outside(self.leaves.values(), self.adapters)
+        return self.sharded_modules + sharding.gathering_outside(self.leaves.values(), self.sharded_modules)
 
     @cached_property
     def entries(self) -> tuple[list[dict[Any, Any]], list[Any], list[Any]]:

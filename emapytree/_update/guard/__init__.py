@@ -43,7 +43,7 @@ class Guard:
 
         self._sharded_modules = []  # Each with its fingerprint. Those that have none need no watching.
         for walk in walks:
-            for module in walk.adapters:
+            for module in walk.sharded_modules:
                 fingerprint = module.fingerprint()
                 if fingerprint is not None:
                     self._sharded_modules.append((module, fingerprint))
