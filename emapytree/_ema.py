@@ -152,7 +152,7 @@ class EMAPytree(Average):
             ValueError: The tree's paths or shapes have changed. The average and the step stay as they were.
         """
         if torch.compiler.is_dynamo_compiling():
-            graphs.outside(graphs.UPDATE_IN_GRAPH, EMAPytree.update, self, pytree, decay=decay)
+            graphs.call_outside_graph(graphs.UPDATE_IN_GRAPH, EMAPytree.update, self, pytree, decay=decay)
             return
         if decay is not None:
             decay = arguments.fraction("decay", decay)

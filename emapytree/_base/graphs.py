@@ -43,7 +43,10 @@ def refuse_first_view() -> None:
         )
 
 
-def outside(reason: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """From code that torch.compile is tracing, call a function for real. A full graph fails, and gives the reason."""
+def call_outside_graph(reason: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """From code that torch.compile is tracing, end the graph and call a function for real.
+
+    With `fullgraph=True` the compilation fails instead, and its error gives the `reason`.
+    """
     torch_private.graph_break(reason)
     return torch.compiler.disable(function)(*args, **kwargs)

@@ -18,7 +18,7 @@ def averaged_tree(engine: Any) -> Any:
         if type(engine.view) is not NoView and not engine.runner.overlaps and not engine.view.has_snapshots:
             return engine.view.tree
     reason = "The averaged tree has immutable leaves, which are made anew at each read. Use tensors."
-    return graphs.outside(reason, engine.averaged_tree)
+    return graphs.call_outside_graph(reason, engine.averaged_tree)
 
 
 def preparation(held: "weakref.ref[Any]") -> Callable[[], bool]:

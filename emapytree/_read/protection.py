@@ -284,7 +284,7 @@ def _traced(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
             if not (tensors and isinstance(tensors[0], Protected) and _may_return_view(_name(func))):
                 return result
             return type(result)(map(_apart, result)) if type(result) in (list, tuple) else _apart(result)
-    return graphs.outside(reason, Protected.__torch_function__, func, types, args, kwargs)
+    return graphs.call_outside_graph(reason, Protected.__torch_function__, func, types, args, kwargs)
 
 
 @torch_private.called_while_tracing

@@ -124,7 +124,7 @@ class Overlap(Inline):
         if not self.overlaps:
             return
         if torch.compiler.is_dynamo_compiling():
-            graphs.outside(_CANNOT_WAIT, Overlap.wait, self)
+            graphs.call_outside_graph(_CANNOT_WAIT, Overlap.wait, self)
             return
         if graphs.is_capturing():
             raise RuntimeError(_CANNOT_WAIT)
