@@ -12,11 +12,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ._base import arguments, files, randomness
+from ._base import arguments, files
 from ._base.arguments import explains_decay
 from ._base.errors import require, warn
 from ._ema import EMAPytree
-from ._read import swap
+from ._read import randomness, swap
 from ._read.sample import Sample
 from ._store import checkpoint
 from ._store.store import Slot

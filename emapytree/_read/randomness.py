@@ -1,4 +1,4 @@
-"""Running code without using up the random numbers that training would get."""
+"""Evaluating a model without using up the random numbers that training would get."""
 
 import contextlib
 import random
