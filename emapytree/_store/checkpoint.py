@@ -1,4 +1,4 @@
-"""A store and its clock as a flat dict of tensors, called a state. docs/checkpoints.md describes the format.
+"""A store and its clock as a flat dict of tensors, called a state. docs/formats.md describes the format.
 
 `save` makes a state. `check` makes sure that a state fits a store, and gives the writes that would load it. Nothing
 here writes to an average, so a state that is refused has changed nothing.
