@@ -17,13 +17,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import (
-    FullyShardedDataParallel,
-    MixedPrecision,
-    MixedPrecisionPolicy,
-    ShardingStrategy,
-    fully_shard,
-)
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -33,6 +27,11 @@ from emapytree.compat import EMAModel
 from emapytree.schedules import Constant
 
 from helpers import Reference, close, copied, net, python, same, started
+
+if torch.__version__ >= "2.6":
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+else:
+    from torch.distributed._composable.fsdp import MixedPrecisionPolicy, fully_shard
 
 X = torch.linspace(-1, 1, 12).reshape(4, 3)
 
@@ -462,6 +461,8 @@ def main(checks):
 
 
 def launch(count, folder, *checks, module="ranks", **environment):
+    if sys.platform == "win32":
+        pytest.skip("torch.distributed is only a prototype on Windows")
     code = f"import ranks, {module}; ranks.main(vars({module}))"
     environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "OMP_NUM_THREADS": "1", **environment}
     with ThreadPoolExecutor(count) as pool:
