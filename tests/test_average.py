@@ -441,6 +441,7 @@ def test_adapter_folders(tmp_path):
         average([tmp_path / "1", tmp_path / "2"])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded torch")
 def test_distributed_checkpoints_of_two_ranks(tmp_path):
     code = """
 import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp, os

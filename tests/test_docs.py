@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import re
+import sys
 
 import nbclient
 import nbformat
@@ -15,29 +16,32 @@ TORCHRUN = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_
 
 
 def examples(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE))
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order_without_a_warning(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = f"import warnings\nwarnings.filterwarnings('error', 'emapytree')\n{examples(page)}\nprint('finished')"
-    assert python(code, **(TORCHRUN if "torchrun" in page.read_text() else {})).endswith("finished")
+    needs_ranks = "torchrun" in page.read_text("utf-8")
+    if needs_ranks and sys.platform == "win32":
+        pytest.skip("torch.distributed is only a prototype on Windows")
+    assert python(code, **(TORCHRUN if needs_ranks else {})).endswith("finished")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / (file or page.name)
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize(
     "path",
-    [path for path in sorted((ROOT / "emapytree").rglob("*.py")) if ">>>" in path.read_text()],
+    [path for path in sorted((ROOT / "emapytree").rglob("*.py")) if ">>>" in path.read_text("utf-8")],
     ids=lambda p: p.name,
 )
 def test_docstring_examples(path):

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import datetime
 import gzip
 import json
@@ -106,9 +107,9 @@ def test_tensors_that_were_saved_on_a_gpu_load_without_one(tmp_path, monkeypatch
 
 
 def link(path, target):
-    try:
+    with contextlib.suppress(OSError):
         path.symlink_to(target, target.is_dir())
-    except OSError:
+    if not path.is_symlink():  # Windows refuses without a privilege, and Wine does nothing.
         pytest.skip("this account may not make symbolic links")
 
 

@@ -3,6 +3,7 @@
 import copy
 import os
 import shutil
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -96,6 +97,7 @@ def test_a_renamed_snapshot_of_format_1_is_named(tmp_path):
         assert posthoc.synthesize(folder, 0.1).step == 10
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no permissions for group and others")
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660), (0o077, 0o600)])
 def test_files_have_the_mode_of_the_umask(tmp_path, umask, mode):
     before = os.umask(umask)
@@ -107,7 +109,7 @@ def test_files_have_the_mode_of_the_umask(tmp_path, umask, mode):
 
 
 def test_a_home_folder_is_expanded_and_a_url_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("USERPROFILE" if sys.platform == "win32" else "HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     assert tracked("~/run", 10, 1.0).folder == tmp_path / "home" / "run"
     assert posthoc.synthesize("~/run", 0.1).step == 10

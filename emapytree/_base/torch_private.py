@@ -12,6 +12,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -248,7 +249,9 @@ def default_store() -> Any:
 
 
 def library() -> ctypes.CDLL:
-    """torch's extension module, through which its C functions and its OpenMP runtime are found."""
+    """The library through which torch's C functions and its OpenMP runtime are found."""
+    if sys.platform == "win32":  # Windows does not look for a symbol in the libraries that a module depends on.
+        return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "torch_cpu.dll"))
     return ctypes.CDLL(torch._C.__file__)
 
 
