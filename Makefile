@@ -37,6 +37,7 @@ test-cuda: .venv/dev
 # The lower bounds of pyproject.toml. Needs Python 3.10 or 3.11, as in PYTHON=python3.10.
 test-oldest:
 	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/pip install --quiet --upgrade pip
 	.venv/oldest/bin/pip install --quiet --requirement $(VERSIONS)/oldest-torch.txt
 	.venv/oldest/bin/pip install --quiet --no-deps timm==1.0.32
 	.venv/oldest/bin/python -m pytest $(CORE:%=tests/test_%.py) \
