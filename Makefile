@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-CORE := numbers schedules ema tree plan view swap checkpoint properties
 HEAVY := $(CURDIR)/.venv/integrations
 VERSIONS := tests/integrations/versions
 
@@ -34,14 +33,20 @@ test-cuda: .venv/dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
 	$(BIN)/pytest tests/test_cuda.py $(ARGS)
 
+CORE := numbers schedules ema tree plan swap checkpoint properties
+VIEW := view view_boundary view_buffers view_closures view_as_a_copy export
+FILES := reader series average extract results command_line snapshot_folders
+EXTRAS := jax functional posthoc
+OLDEST := $(patsubst %,tests/test_%.py,$(CORE) $(VIEW) $(FILES) $(EXTRAS) dtensor) \
+	$(patsubst %,tests/internals/test_%.py,guard kernels overlap torch_private)
+
 # The lower bounds of pyproject.toml. Needs Python 3.10 or 3.11, as in PYTHON=python3.10.
 test-oldest:
 	$(PYTHON) -m venv .venv/oldest
 	.venv/oldest/bin/pip install --quiet --upgrade pip
 	.venv/oldest/bin/pip install --quiet --requirement $(VERSIONS)/oldest-torch.txt
 	.venv/oldest/bin/pip install --quiet --no-deps timm==1.0.32
-	.venv/oldest/bin/python -m pytest $(CORE:%=tests/test_%.py) \
-		$(patsubst %,tests/internals/test_%.py,kernels overlap torch_private) $(ARGS)
+	.venv/oldest/bin/python -m pytest $(OLDEST) $(ARGS)
 
 demo: .venv/demo
 	$(BIN)/python notebooks/demo.py
