@@ -154,10 +154,14 @@ class Average(nn.Module, SkippedByWalk):
         groups = sharding.process_groups(slot.spec.sharding for slot in self._engine.store.slots)
         writes = sharding.is_first_rank(groups) if write is None else arguments.flag("write", write)
         tensors = checkpoint.gathered(state, keep=writes)
+        # DDP's averages differ until the first update.
+        compares_with_other_ranks = sharding.has_other_ranks() and state["initted"]
+        if compares_with_other_ranks and not writes:
+            roles.pass_over_file(target, int(state["step"]))
         try:
             if writes:
                 target.parent.mkdir(parents=True, exist_ok=True)
-                if sharding.has_other_ranks() and state["initted"]:  # DDP's averages differ until the first update.
+                if compares_with_other_ranks:
                     walk = self._engine.walk_if_possible()
                     roles.claim_file(target, int(state["step"]), tensors, walk, self._engine.store)
                 tied = {path: slot.paths[0] for slot in self._engine.store.slots for path in slot.paths[1:]}

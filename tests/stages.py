@@ -163,6 +163,7 @@ def replicas_save_as_they_like(folder):
     ema.save(path)  # The weights differ until DDP is built.
     wrapped = nn.parallel.DistributedDataParallel(model)
     model(X + rank)  # BatchNorm's statistics differ for good.
+    started(model).save(path, write=rank == 0)  # As with shards. This must not put the ranks' counts out of step.
     for _ in range(2):  # Two runs come to the same step with other weights.
         shift(model, 1.0)
         for tree in (model, wrapped, model.state_dict()):

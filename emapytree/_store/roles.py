@@ -5,6 +5,7 @@ which of them it holds. A state records its role, and no rank loads that of anot
 `claim_file` still keeps two ranks from saving different averages to one path. Nothing here waits for another rank.
 """
 
+import contextlib
 import gc
 import json
 import os
@@ -126,13 +127,10 @@ def claim_file(target: Path, step: int, tensors: Mapping[str, Tensor], walk: Wal
     """
     rank = sharding.rank_and_world_size()[0]
     checksum = _checksum_of_weights(tensors, walk, store)
-    # The folder's inode tells one disk from another, and torchrun's store may outlast a restart of the ranks.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    name = "emapytree/" + json.dumps([str(target.resolve()), target.parent.stat().st_ino, step, attempt])
+    disk = target.parent.stat().st_ino  # The folder's inode tells one disk from another.
     try:
-        board = torch_private.default_store()
-        turn = board.add(f"{name}/saves/{rank}", 1)  # A later run in the same processes may use the path again.
-        first = board.compare_set(f"{name}/{turn}", "", checksum)
+        save = _next_save(target, step)
+        first = torch_private.default_store().compare_set(f"{save}/on/{disk}", "", checksum)
     except RuntimeError:  # The rank that served the store may have finished. That must not lose the average.
         return
     if first != checksum.encode():
@@ -140,6 +138,21 @@ def claim_file(target: Path, step: int, tensors: Mapping[str, Tensor], walk: Wal
             f"Another rank saves different weights to {target}, as pipeline stages and experts would, so one average "
             f"would replace the other. Rank {rank} has written nothing. {_OWN_FILE}"
         )
+
+
+def pass_over_file(target: Path, step: int) -> None:
+    """Count a save that this rank leaves to another, so that the ranks' later saves are still compared in pairs."""
+    with contextlib.suppress(RuntimeError):  # As in `claim_file`, the key-value store may be gone.
+        _next_save(target, step)
+
+
+def _next_save(target: Path, step: int) -> str:
+    """A key for this rank's next save to a file at a step. A later run in the same processes may use both again."""
+    rank, _ = sharding.rank_and_world_size()
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store may outlast a restart of the ranks.
+    name = "emapytree/" + json.dumps([str(target.resolve()), step, attempt])
+    turn = torch_private.default_store().add(f"{name}/saves/{rank}", 1)
+    return f"{name}/{turn}"
 
 
 def _checksum_of_weights(tensors: Mapping[str, Tensor], walk: Walk, store: Store) -> str:
