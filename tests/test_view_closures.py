@@ -1,5 +1,6 @@
 """A method or hook that holds the live model runs the copy's weights in every kind of copy."""
 
+import argparse
 import collections
 import copy
 import dataclasses
@@ -176,6 +177,92 @@ def test_what_does_not_lead_to_the_model_stays_shared(kind):
     averaged(X)
     assert calls == 1 and torch.equal(*trainer.log, averaged[0].bias)
     assert trainer.model is model and trainer.optimizer.param_groups[0]["params"][0] is model[0].weight
+
+
+class System(nn.Module):
+    """Holds the model as a LightningModule does, with a hook that reads a setting and records an output."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = patched(lambda model: None)
+        self.trainer = types.SimpleNamespace(system=self, step=1)
+        self.net.register_forward_hook(lambda module, inputs, output: self.record(output))
+
+    def record(self, output):
+        self.features = self.trainer.step * output + self.net[0].bias
+
+    def __getstate__(self):
+        return {**vars(self), "trainer": None}
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "a copy of an export"])
+def test_a_hook_reads_and_assigns_the_current_attributes_of_what_holds_the_model(kind):
+    system = System()
+    _ema, averaged = copy_of(system.net, kind if kind in KINDS else "export")
+    if kind not in KINDS:
+        averaged = started(averaged).export()
+    for step in (2, 3):
+        system.trainer.step = step
+        system.net(X)
+        output = averaged(X)
+        torch.testing.assert_close(system.features, step * output + averaged[0].bias)
+    assert system.trainer.system is system and not torch.equal(system.net[0].bias, averaged[0].bias)
+
+
+def test_such_a_hook_can_be_compiled():
+    system = System()
+    _ema, view = copy_of(system.net, "the view")
+    compiled = torch.compile(view, backend="eager")
+    for step in (2, 3):
+        system.trainer.step = step
+        output = compiled(X)
+        torch.testing.assert_close(system.features, step * output + view[0].bias)
+
+
+def test_the_class_of_what_holds_the_model_sees_no_new_subclass():
+    registry = []
+
+    class Registered(Trainer):
+        def __init_subclass__(cls):
+            registry.append(cls)
+
+    _ema, view = copy_of(patched(through(Registered, lambda trainer: trainer.model)), "the view")
+    view(X)
+    assert not registry
+
+
+def scale_by_the_global_trainer(module, inputs, output):
+    return TRAINER.scale * output + TRAINER.model[0].bias
+
+
+TRAINER = None
+
+
+@pytest.mark.parametrize("holder", [types.SimpleNamespace, argparse.Namespace])
+def test_a_pickle_has_the_attributes_that_a_global_trainer_had_then(monkeypatch, holder):
+    model = patched(lambda model: model.register_forward_hook(scale_by_the_global_trainer))
+    monkeypatch.setitem(globals(), "TRAINER", holder(model=model, scale=1))
+    ema, exported = copy_of(model, "export")
+    TRAINER.scale = 2
+    with ema.swapped():
+        expected = model(X)
+    saved = pickle.dumps(exported)
+    TRAINER.scale = 3
+    torch.testing.assert_close(pickle.loads(saved)(X), expected)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+@pytest.mark.parametrize("patch", ["a wrapped forward", "a compiled forward", "a weak reference", "a trainer"])
+def test_a_deep_copy_of_the_average_runs_its_own_weights(patch, is_inside):
+    model = patched(PATCHES[patch])
+    ema, view = copy_of(model, "the view")
+    if is_inside:
+        model[0].ema = ema
+    expected = view(X)
+    kept = copy.deepcopy(ema)
+    nn.init.zeros_(model[0].weight)
+    ema.update()
+    torch.testing.assert_close(kept(X), expected)
 
 
 def test_a_cache_of_the_models_that_a_closure_holds_is_the_copys_own():

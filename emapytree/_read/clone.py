@@ -50,6 +50,14 @@ def clone(walk: Walk, given: Mapping[str, Any]) -> dict[str, nn.Module]:
     return copies
 
 
+def finish_deep_copy(walk: Walk, memo: Memo) -> None:
+    """Have the hooks and patched methods in a plain deep copy of the walked tree run that copy's weights."""
+    modules = [module for _, module in walk.modules if id(module) in memo]
+    tensors = [leaf for leaf in (walk.leaves | walk.non_persistent).values() if isinstance(leaf, Tensor)]
+    copies = [memo[id(module)] for module in modules]
+    closures.redirect_modules(copies, [*modules, *tensors], memo, "To keep the average as it is, use ema.weights().")
+
+
 def _at(prefix: str) -> str:
     return f"The module at {name(prefix[:-1])}"
 

@@ -2,7 +2,7 @@
 
 `deepcopy` shares functions and weak references. One that holds the live model would have the copy run the raw
 weights. So whatever lies on a route from the copy to the live model is copied too, shallowly, and all else that
-such a function holds, like a list that it logs to, stays shared.
+such a function holds stays shared: a list that it logs to, or the other attributes of a trainer.
 """
 
 import collections
@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from .._base import torch_private
 from .._tree import references
 from .._tree.walk import SkippedByWalk
+from . import stand_ins
 from .aliases import Aliases
 
 # In a notebook, every logger, stream and thread leads to all the user's variables.
@@ -49,7 +50,11 @@ def redirect(copies: list[nn.Module], originals: Iterable[Any], memo: Memo, reme
         memo: The one that made the copies.
         remedy: Ends the error that is raised, now or on use, for a route that cannot be copied.
     """
-    modules = [module for root in copies for module in root.modules()]
+    redirect_modules([module for root in copies for module in root.modules()], originals, memo, remedy)
+
+
+def redirect_modules(modules: list[nn.Module], originals: Iterable[Any], memo: Memo, remedy: str) -> None:
+    """Like `redirect`, but given every module of the copies and not only the outermost."""
     redirection = _Redirection(modules, originals, memo, remedy)
     if redirection.find_routes():
         redirection.copy_routes()
@@ -98,7 +103,7 @@ def _names_loaded(code: CodeType) -> frozenset[str]:
 class _Redirection:
     """The routes from a copy to the live model, and the objects that take the places of those along them.
 
-    Objects that the copy owns are changed in place. Any other is replaced by a shallow copy, and is never written.
+    Objects that the copy owns are changed in place. Any other is replaced by a stand-in or a shallow copy.
     """
 
     def __init__(self, modules: list[nn.Module], originals: Iterable[Any], memo: Memo, remedy: str) -> None:
@@ -174,10 +179,19 @@ class _Redirection:
             return self._new_weak_reference(value)
         if issubclass(kind, tuple):
             return tuple.__new__(kind, map(self._replacement, value))
-        new = value if id(value) in self._owned else _shallow_copy(value)
+        if id(value) in self._owned:
+            new = value
+        elif stand_ins.is_possible(value):
+            unshared_names = {name for name, part in vars(value).items() if self._is_replaced(part)}
+            new = stand_ins.make(value, unshared_names)
+        else:
+            new = _shallow_copy(value)
         if new is not None:
             self._unfilled.append(new)
         return new
+
+    def _is_replaced(self, value: Any) -> bool:
+        return id(value) in self._on_routes or self._memo.get(id(value)) is not None
 
     def _new_weak_reference(self, reference: Any) -> Any:
         make = weakref.ref if type(reference) is weakref.ref else weakref.proxy
