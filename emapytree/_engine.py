@@ -21,7 +21,7 @@ from torch import Tensor
 from ._base import graphs, torch_private
 from ._base.interrupts import despite_interrupts
 from ._kernels import Pass
-from ._read import compiled, swap
+from ._read import clone, compiled, swap
 from ._read.view import View
 from ._read.view_base import NoView, SuppliedView
 from ._store import checkpoint, lag, roles
@@ -80,6 +80,18 @@ class Engine:
         # The live tree is not walked here: an average inside its own model is unpickled before that model is whole.
         vars(self).update(state)
         self._start_derived()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
+        """Copy the live tree too. Left to `deepcopy`, a patched `forward` would go on running the original."""
+        walk = self.walk_if_possible()
+        # If the caller's deepcopy has reached the model first, that copy is the caller's, and may be unfinished.
+        copies_the_model = not any(id(root) in memo for root in walk.roots)
+        new = Engine.__new__(Engine)
+        memo[id(self)] = new
+        new.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        if copies_the_model:
+            clone.finish_deep_copy(walk, memo)
+        return new
 
     # Updating. docs/schedules.md states this rule for users.
 
@@ -350,14 +362,11 @@ class Engine:
         plan = self.current_plan(self.live)
         plan.refuse_if_merged()
         targets = plan.targets
-        if not write_average:
-            targets = copy.copy(targets)
-            vars(targets)["write_average"] = lambda: None
         with self.reading():
             opened = swap.Swap(self, targets, plan.is_valid)
         try:
             try:
-                opened.enter()
+                opened.enter(write_average)
                 yield self.live
             finally:
                 despite_interrupts(opened.restore)

@@ -1,12 +1,14 @@
 """On other people's models: training is untouched, and the average is the same however it is read."""
 
+import copy
+
 import pytest
 import torch
 from accelerate.state import AcceleratorState
 
-from emapytree import EMAPytree
+from emapytree import EMAPytree, compare
 
-from helpers import same
+from helpers import copied, same
 from zoo import ZOO, build, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
@@ -53,3 +55,25 @@ def test_training_is_untouched_and_there_is_one_average(name, dtype, trainable_o
         same(model, plain)
     with torch.no_grad():
         assert not torch.equal(run(model), expected)
+
+
+@pytest.mark.parametrize("is_rescaled", [False, True])
+def test_compare_scores_rwkvs_raw_weights_and_leaves_them_as_they_were(is_rescaled):
+    model, run = build("rwkv")
+    ema = EMAPytree(model, schedule=0.5)
+    for step in range(3):
+        train(model, run, step)
+        ema.update()
+
+    @torch.no_grad()
+    def score(module):
+        return run(module.eval()).square().sum().item()
+
+    expected = [score(copy.deepcopy(model)), score(ema.export())]
+    if is_rescaled:
+        score(model)
+    before = copied(model)
+    result = compare(score, ema)
+    assert [result.raw, *result.scores] == expected and expected[0] != expected[1]
+    same(model, before)
+    assert score(model) == expected[0]

@@ -45,7 +45,7 @@ class Swap:
         self._modes_at_exit: modes.Modes | None = None
         self._values_are_back = False
 
-    def enter(self) -> None:
+    def enter(self, write_average: bool = True) -> None:
         targets = self._targets
         if targets.shared:
             self._modes.refuse_if_rewritten()
@@ -63,7 +63,8 @@ class Swap:
                 if not memory.same_storage(values, before) and not torch.equal(values.to(before.device), before):
                     self._unmerged[path] = values.to(before.device, copy=True)
             self._write(self._unmerged)  # Puts back any leaf that a layer replaced.
-        targets.write_average()
+        if write_average:
+            targets.write_average()
         self._modes.restore()
 
     def _held(self) -> list[tuple[str, Any, Tensor]]:
