@@ -7,7 +7,7 @@ from torch import nn
 from emapytree import EMAPytree, PostHocEMA, functional
 from emapytree.schedules import Constant, PowerFunction
 
-from helpers import Reference, close, copied, net, refused, run, same, shift, started
+from helpers import Reference, close, copied, may_lag, net, refused, run, same, shift, started
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("kernel")]
 
@@ -35,6 +35,7 @@ def test_the_average_matches_float64(live, device, kernel):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@may_lag
 def test_stochastic_rounding_is_unbiased_and_keeps_a_mask(dtype):
     tree = {"w": torch.ones(100_000, dtype=dtype).cuda(), "mask": torch.full((9,), -torch.inf, dtype=dtype).cuda()}
     ema = started(tree, 0.9997, dtype=dtype)
