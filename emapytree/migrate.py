@@ -63,6 +63,9 @@ def import_state(
         )
         ema.update_after_step = 0
         ema.load_weights(values, step=step)  # The count of updates depends on the warm-up.
+    if average.started and step > 0:
+        # Our schedule says nothing of how old the imported weights are. Loaded without a step, they count as new.
+        ema.load_weights(values)
 
 
 def _continues_exactly(ema: EMAPytree, state: Mapping[str, Tensor], started: bool) -> bool:

@@ -100,7 +100,7 @@ def test_a_list_of_the_trainable_parameters_is_recognised():
     peer = EMAModel([p for p in model.parameters() if p.requires_grad])
     expected = copied(model)
     shift(dict(model[3].named_parameters()))
-    ema = EMAPytree(model, schedule=0.9, trainable_only=True)
+    ema = EMAPytree(model, trainable_only=True)
     import_state(ema, peer.state_dict(), step=500)
     same(ema.weights(), expected)
 
@@ -179,3 +179,14 @@ def test_what_cannot_be_imported_is_refused_with_the_reason(state, match):
     ema = EMAPytree(net(), schedule=Uniform())
     with refused(ema, ValueError, match):
         import_state(ema, state())
+
+
+def test_an_imported_average_lags_only_by_the_steps_since():
+    model = nn.Linear(2, 2)
+    ema = EMAPytree(model, schedule=0.9999)
+    import_state(ema, {"ema": copied(model), "step": 50})
+    same(ema.weights(), copied(model))
+    for _ in range(50):
+        ema.update()
+    with pytest.warns(UserWarning, match="after 100 steps, the mean age of its weights is 50 steps"):
+        ema.weights()
