@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import warnings
 from unittest import mock
 
 import ema_pytorch
@@ -492,3 +493,20 @@ def test_a_tie_that_saving_has_copied_gets_the_average():
     weight, average = torch.rand(3, 3), torch.rand(3, 3)
     found = extract({"model": {"in": weight, "out": weight.clone()}, "ema": {"in": average}})
     same(found, {"in": average, "out": average})
+
+
+@pytest.mark.parametrize(
+    ("schedule", "decay", "lags"),
+    [(0.999, None, True), (0.5, None, False), ("auto", None, False), (0.5, 0.999, True), (0.999, 0.5, False)],
+)
+def test_our_own_average_draws_the_warning_of_lag_that_it_gave_in_training(schedule, decay, lags):
+    ema = EMAPytree(nn.Linear(2, 2), schedule=schedule)
+    for _ in range(50):
+        ema.update(decay=decay)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        extract({"ema": ema.state_dict()})
+        ema.weights()
+    messages = [str(warning.message) for warning in caught]
+    assert len(messages) == 2 * lags
+    assert all("the average lags" in message and message == messages[0] for message in messages)

@@ -69,13 +69,18 @@ def saved_mean_step(settings: Mapping[str, str], steps: int, timing: Timing) -> 
     """The mean step of a checkpoint with these settings, or None if it is that of a regular run by `timing`."""
     if "mean_step" in settings:
         return float(settings["mean_step"])
+    saved = saved_timing(settings)
+    if saved is None or saved == timing:
+        return None
+    return saved.mean_step(steps)
+
+
+def saved_timing(settings: Mapping[str, str]) -> Timing | None:
+    """The timing that a checkpoint records, or None if its schedule is a user's own."""
     schedule = _schedule_from_repr(settings.get("schedule", ""))
     if schedule is None:
         return None
-    saved = Timing(schedule, int(settings["update_after_step"]), int(settings["update_every"]))
-    if saved == timing:
-        return None
-    return saved.mean_step(steps)
+    return Timing(schedule, int(settings["update_after_step"]), int(settings["update_every"]))
 
 
 def _schedule_from_repr(text: str) -> Any:
