@@ -25,13 +25,22 @@ def import_state(
 ) -> None:
     """Load the average in anyone's checkpoint, or a plain model `state_dict`, and continue from its step.
 
+    Use it to switch to emapytree in the middle of a run. `ema` is changed in place. Settings are not imported, so
+    build it with the schedule that the run is to go on with. The age of the imported weights is unknown, so for
+    the warning of lag they count as new.
+
     Args:
+        ema: The average to load into, built on the model that was trained.
         state: A loaded checkpoint, a file or a folder.
         step: The number of steps behind the average. It overrides the checkpoint's own. With neither, the
             average counts as fully warmed up.
         parameters: For a layout without names, the live parameters in the order that the other library
             was given them. By default, all or else the trainable ones, in the model's order.
-        key, trusted: As for `checkpoints.extract`.
+        key: Which average is meant, if there are several or none is marked as one. Dots reach nested entries.
+        trusted: Whether to allow real unpickling, which can run any code.
+
+    Raises:
+        ValueError: If the checkpoint has no average, has several, or has one that does not fit the model.
     """
     if not isinstance(ema, EMAPytree):
         raise TypeError(f"ema must be an EMAPytree, but is a {type(ema).__name__}. Pass its `.ema`, if it has one.")

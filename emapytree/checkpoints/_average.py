@@ -41,22 +41,39 @@ def average(  # type: ignore[misc]
     trusted: bool = False,
     progress: bool = True,
 ) -> dict[str, Any] | Path:
-    """The weighted mean of the models in these checkpoints, or the path to which it was streamed.
+    """Compute the weighted mean of the models in several checkpoints.
 
-    >>> import torch
-    >>> average([{"w": torch.tensor([1.0, 2.0])}, {"w": torch.tensor([3.0, 2.0])}], [3, 1], progress=False)
-    {'w': tensor([1.5000, 2.0000])}
+    Use it when a run kept no average, or to merge runs that were fine-tuned from one model. Each tensor of the
+    result is `sum(w * x) / sum(w)` over the sources, computed in at least float32. Integers come from the last
+    source. Tensors are read one at a time, so with safetensors files the models need not fit in memory.
 
     Args:
-        sources: State dicts, training checkpoints, files or folders, oldest first. Integers come from the last.
-        weights: A number for each, divided by their sum. Or a schedule or a decay, for the average that one update
-            with each checkpoint would have given. Equal by default.
-        out: A .safetensors or .pt file, or else a folder, which also gets the last source's config and tokenizer.
-        key: The entry that holds the model, if a checkpoint has several. In a folder, a file or a subfolder.
-        keep_layout: Give the last source's whole checkpoint with the mean in place of its weights, so that the
-            code that wrote it loads it.
-        overwrite: Replace an earlier result at `out`. Other files in a folder stay.
-        trusted: Allow real unpickling, which can run any code.
+        sources: State dicts, training checkpoints, files or folders, oldest first.
+        weights: A number for each source, or None for equal ones. A schedule or a decay gives the average that one
+            update with each source would have made.
+        out: Where to write the result: a .safetensors or .pt file, or else a folder, which also gets the last
+            source's config and tokenizer.
+        key: The entry that holds the model, if a checkpoint has several. In a folder, it is a file or a subfolder.
+        keep_layout: Whether to give the last source's whole checkpoint with the mean in place of its weights, so
+            that the code that wrote it loads it.
+        overwrite: Whether to replace an earlier result at `out`. Other files in a folder stay.
+        trusted: Whether to allow real unpickling, which can run any code.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The mean as a `state_dict`, or with `keep_layout` as a checkpoint. With `out`, the path that was written.
+
+    Raises:
+        ValueError: If the sources differ in their keys, shapes or dtypes, or it is unclear which entry is the model.
+
+    Examples:
+        >>> import torch
+        >>> from emapytree import checkpoints
+        >>> sources = [{"w": torch.tensor([1.0, 2.0])}, {"w": torch.tensor([3.0, 2.0])}]
+        >>> checkpoints.average(sources, progress=False)
+        {'w': tensor([2., 2.])}
+        >>> checkpoints.average(sources, [3, 1], progress=False)
+        {'w': tensor([1.5000, 2.0000])}
     """
     from tqdm import tqdm
 

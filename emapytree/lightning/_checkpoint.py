@@ -15,10 +15,22 @@ from ..integration import path_of_key, warn
 def averaged_weights(
     checkpoint: str | os.PathLike[str] | Mapping[str, Any], *, name: str | None = None, weights_only: bool = True
 ) -> dict[str, Tensor]:
-    """A Lightning checkpoint's `state_dict` with the average in place of the raw weights.
+    """Read a Lightning checkpoint's `state_dict`, with the average in place of the raw weights.
 
-    Where several callbacks each tracked a submodule, all their averages are put in. Of several on the same weights
-    it is the one that was evaluated, or the one with this `name`: "" for the one that has none.
+    Use it to evaluate or ship the average of an `EMACallback` without a Trainer. Where several callbacks each
+    tracked a submodule, all their averages are put in.
+
+    Args:
+        checkpoint: A .ckpt file, or what `torch.load` made of one. The folder of a sharded checkpoint is refused.
+        name: The `name` of the callback that is meant, or "" for the one that has none. Of several averages of the
+            same weights, the default is the one that was evaluated.
+        weights_only: Passed to `torch.load`. False allows real unpickling, which can run any code.
+
+    Returns:
+        A `state_dict` for the LightningModule's `load_state_dict`.
+
+    Raises:
+        ValueError: If the checkpoint has no average, or none of that name.
     """
     if not isinstance(checkpoint, Mapping):
         if os.path.isdir(checkpoint):
