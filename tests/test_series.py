@@ -218,3 +218,11 @@ def test_a_run_of_folders_with_several_models(capsys):
     for key in ([], ["--key", "vae"]):
         assert shares("run", *key) is None
         assert "'unet', 'unet_ema'. Choose one with key=" in capsys.readouterr().err
+
+
+def test_a_decay_that_was_meant_per_step_is_pointed_out(capsys):
+    save("1 2 3")
+    assert shares("run", "--decay", "0.5") == [0.25, 0.25, 0.5]
+    assert not capsys.readouterr().err
+    assert shares("run", "--decay", "0.999") == [0.998, 0.001, 0.001]
+    assert "the oldest of the 3 sources makes 99.8%" in capsys.readouterr().err

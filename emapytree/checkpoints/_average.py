@@ -21,6 +21,9 @@ from ._reader import Reader, agreed
 
 Weights = Iterable[float] | Callable[[int], float] | float | None
 
+# A decay that leaves the oldest source more of the mean than this was most likely meant per training step.
+_MOST_OF_THE_OLDEST = 0.8
+
 
 @overload
 def average(
@@ -185,6 +188,11 @@ def _shares(weights: Weights, count: int) -> list[float]:
             decay = arguments.fraction(f"The schedule's decay at t={t}", given_decay)
             shares.append(left * (1 - decay))
             left *= decay
+        if count > 1 and left > _MOST_OF_THE_OLDEST:
+            warn(
+                f"the oldest of the {count} sources makes {left:.1%} of the mean, because the decay is applied once "
+                f"for each checkpoint. For a decay of d per step and checkpoints n steps apart, pass d**n."
+            )
         return [left, *shares[::-1]]  # The first update copies.
     if isinstance(weights, str | Mapping) or not isinstance(weights, Iterable):
         raise TypeError(f"weights must be a list of numbers, a schedule or a decay, but is {weights!r}.")
