@@ -24,6 +24,15 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2)
 
 
+def _weight(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number. Put the sources first, as in: average a.pt b.pt --weights 0.3 0.7"
+        ) from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser("python -m emapytree", description="Averaged weights from checkpoint files.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -37,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         "--last", type=int, metavar="K", help="only the last K, by the steps that they record or are named for"
     )
     weights = average.add_mutually_exclusive_group()
-    weights.add_argument("--weights", type=float, nargs="+", metavar="W", help="one for each source (default: equal)")
+    weights.add_argument("--weights", type=_weight, nargs="+", metavar="W", help="one for each source (default: equal)")
     weights.add_argument("--decay", type=float, help="weigh them, in step order, as a moving average would")
     text = "write the last source's whole checkpoint, with the mean in place of its weights"
     average.add_argument("--keep-layout", action="store_true", help=text)

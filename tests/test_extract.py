@@ -510,3 +510,11 @@ def test_our_own_average_draws_the_warning_of_lag_that_it_gave_in_training(sched
     messages = [str(warning.message) for warning in caught]
     assert len(messages) == 2 * lags
     assert all("the average lags" in message and message == messages[0] for message in messages)
+
+
+def test_a_refusal_names_the_files_in_which_accelerate_may_have_saved_the_average(tmp_path):
+    model = nn.Linear(2, 2)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    torch.save(EMAModel(model.parameters()).state_dict(), tmp_path / "custom_checkpoint_0.pkl")
+    with pytest.raises(ValueError, match=r"custom_checkpoint_0\.pkl', pass that file"):
+        extract(tmp_path)

@@ -1,5 +1,6 @@
 """Which checkpoints `python -m emapytree average` takes, in which order. Each holds its own place in the series."""
 
+import ast
 import json
 from pathlib import Path
 
@@ -226,3 +227,54 @@ def test_a_decay_that_was_meant_per_step_is_pointed_out(capsys):
     assert not capsys.readouterr().err
     assert shares("run", "--decay", "0.999") == [0.998, 0.001, 0.001]
     assert "the oldest of the 3 sources makes 99.8%" in capsys.readouterr().err
+
+
+def test_a_run_of_pipelines():
+    for path in save("epoch-9/unet/model.safetensors epoch-10/unet/model.safetensors"):
+        Path(path).parent.with_name("model_index.json").write_text("{}")
+    assert shares("run", "--last", "1", "--key", "unet") == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("G_9 G_10 D_9 D_10", [[0, 0, 0, 1], [0, 1, 0, 0]]),
+        ("9epoch 10epoch valid.acc.ave_3best", [[0, 1, 0]]),
+        ("epoch=0-step=9 epoch=1-step=18 last", [[0, 1, 0]]),
+    ],
+)
+def test_a_mixture_of_series_is_refused_with_a_pattern_for_each(names, expected, capsys):
+    save(names)
+    assert shares("run/*", "--last", "1") is None
+    patterns = ast.literal_eval(f"[{capsys.readouterr().err.partition('in quotes: ')[2].strip().rstrip('.')}]")
+    assert [shares(pattern, "--last", "1") for pattern in patterns] == expected
+
+
+def test_a_series_in_a_subfolder_is_asked_for(capsys):
+    save("version_0/checkpoints/epoch=0 version_0/checkpoints/epoch=1")
+    assert shares("run/version_0", "--last", "2") is None
+    assert "If it is in a subfolder, pass that" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["mp_rank_0{}_model_states", "consolidated.0{}.pth", "model_world_size_2_rank_{}"])
+def test_the_parts_of_one_model_are_not_a_run(name, capsys):
+    paths = save(f"{name.format(0)} {name.format(1)}")
+    assert shares("run") is None
+    assert "the parts that several processes saved" in capsys.readouterr().err
+    assert shares(*paths) == [0.5, 0.5]
+
+
+def test_a_result_does_not_replace_a_checkpoint_of_the_run(capsys):
+    newest = Path(save("model_1 model_2 model_3")[-1])
+    before = newest.read_bytes()
+    assert main(["average", "run", "--last", "2", "-o", str(newest), "--overwrite"]) == 1
+    assert "is named as a checkpoint of the run" in capsys.readouterr().err
+    assert newest.read_bytes() == before
+    for _ in range(2):
+        assert main(["average", "run", "--last", "2", "-o", "run/mean_of_2.pt", "--overwrite"]) == 0
+
+
+def test_sources_after_the_weights_are_refused_with_the_order_that_works(capsys):
+    with pytest.raises(SystemExit):
+        shares("--weights", "1", "3", *save("1 2"))
+    assert "Put the sources first" in capsys.readouterr().err

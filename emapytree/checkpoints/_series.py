@@ -13,6 +13,8 @@ from ._numbering import Rank
 from ._reader import Reader
 
 _LIST_THEM = "List the checkpoints that you want by name, oldest first, without --last."
+# The number of the process that wrote a file, as in mp_rank_01_model_states.pt and consolidated.01.pth.
+_PROCESS = re.compile(r"(?<![a-z])(?:rank|shard|consolidated)[-_.]?\d+")
 
 
 class Series:
@@ -44,7 +46,7 @@ class Series:
         if not has_all_weights:
             paths = self._without_repeats(paths)
         if last is not None:
-            _check_last(last, paths)
+            self._check_last(last, paths)
         needs_order = needs_order or last is not None or self._is_run
         ordered = self._sorted(paths, must_agree=needs_order)
         if weights is not None and not needs_order:
@@ -57,6 +59,16 @@ class Series:
         if weights is not None and len(weights) == len(paths):
             weights = [weights[place] for place in places]
         return [paths[place] for place in places], weights
+
+    def _check_last(self, last: int, paths: list[Path]) -> None:
+        is_one_folder = len(paths) == 1 and paths[0].is_dir()
+        if last > 1 and is_one_folder and not self._is_run:
+            raise ValueError(
+                f"No series of numbered checkpoints was found directly in {paths[0]}. If it is in a subfolder, pass "
+                f"that. {_LIST_THEM}"
+            )
+        if not 1 <= last <= len(paths):
+            raise ValueError(f"--last is {last}, but must be from 1 to {len(paths)}, the number of checkpoints.")
 
     def _sorted(self, paths: list[Path], must_agree: bool) -> list[Path] | None:
         """Oldest first, by their names or by the steps that they record. None if neither gives an order."""
@@ -105,7 +117,7 @@ class Series:
         problem = f"Neither the names of {names(map(str, paths))} nor the steps that they record give their order."
         problem += self._unreadable
         if any(len(group) > 1 for group in self._listed):
-            raise ValueError(f"{problem} {_LIST_THEM}")
+            raise ValueError(f"{problem} {_remedy(paths)}")
         if not _is_alphabetical(paths):
             return
         # A shell may have expanded a pattern, so the list must look like a series that is oldest first.
@@ -123,7 +135,8 @@ class Series:
         if ordered and not is_out_of_order and ends_the_run:
             return
         if last is not None or is_out_of_order:
-            raise ValueError(f"{problem} They are in alphabetical order, as a shell gives a pattern. {_LIST_THEM}")
+            problem += " They are in alphabetical order, as a shell gives a pattern."
+            raise ValueError(f"{problem} {_remedy(paths)}")
         warn(f"{problem} They are taken as given, which is alphabetically. Check that the oldest is first.")
 
     def _warn_if_weights_may_be_misplaced(self, paths: list[Path], ordered: list[Path] | None) -> None:
@@ -138,6 +151,23 @@ class Series:
             )
         elif has_pattern:
             warn(f"the weights go with the sources in alphabetical order, as no other is known: {listed}.")
+
+
+def _remedy(paths: list[Path]) -> str:
+    """What to pass in place of these, which have no order. If they mix several series, a pattern for each."""
+    shared = set.intersection(*(set(path.parts) for path in paths))  # Such as the run's folder, whose numbers stay.
+    patterns = set()
+    for path in paths:
+        parts = [part if part in shared else re.sub(r"\d+", "[0-9]*", part) for part in path.parts]
+        patterns.add(str(Path(*parts)))
+    ordered = []
+    for pattern in sorted(patterns):
+        matches = [Path(match) for match in glob.glob(pattern)]
+        if len(matches) > 1 and set(matches) < set(paths) and _numbering.ranks(matches):
+            ordered.append(pattern)
+    if not ordered:
+        return _LIST_THEM
+    return f"{_LIST_THEM} Or pass one series, in quotes: {names(ordered)}."
 
 
 def _expanded(path: Path) -> list[Path]:
@@ -155,30 +185,42 @@ def _checkpoints_of_run(folder: Path, out: Path) -> list[Path]:
     if not folder.is_dir() or _folders.is_distributed(folder):
         return []
     members = set(_folders.members(folder).values())
-    # Those of diffusers have their weights one level further down.
-    members |= {path for path in _folders.visible(folder) if path.is_dir() and path.name.startswith("checkpoint")}
+    members |= set(filter(_may_have_models_in_subfolders, _folders.visible(folder)))
     found = sorted(path for path in members if Path(os.path.abspath(path)) != out)
     numbered = [path for path in found if _numbering.is_numbered(path) and not _folders.is_usual(path)]
     # Beside a plain series, best_acc_91.pt or a folder of saved samples is no part of it.
     numbered = [path for path in numbered if _is_plainly_a_checkpoint(path)] or numbered
     if _folders.usual_weights(folder) and not any(path.is_dir() for path in numbered):
         return []
+    _check_not_parts(folder, numbered)
+    if numbered and out.exists() and out.parent.samefile(folder) and _numbering.ranks([*numbered, out]):
+        raise ValueError(f"{out} is named as a checkpoint of the run, so it is not replaced. Choose another place.")
     unnumbered = [path.name for path in sorted(set(found) - set(numbered)) if not path.is_symlink()]
     if numbered and unnumbered:
         warn(f"{names(unnumbered)} in {folder} are left out, because they are not numbered as its checkpoints are.")
     return numbered
 
 
+def _check_not_parts(folder: Path, numbered: list[Path]) -> None:
+    """The parts that each process saves of a model have equal keys and shapes, so nothing later would refuse them."""
+    processes = {tuple(_PROCESS.findall(path.name.lower())) for path in numbered} - {()}
+    if len(processes) > 1:
+        raise ValueError(
+            f"{names(path.name for path in numbered)} in {folder} are named as the parts that several processes saved "
+            f"of a model. Merge each checkpoint's parts first. If each file is a whole model, list the files by name."
+        )
+
+
+def _may_have_models_in_subfolders(path: Path) -> bool:
+    """As the training checkpoints and the pipelines of diffusers do."""
+    # Unlike pathlib's, this test does not raise for a folder that may not be read, such as lost+found.
+    is_pipeline = os.path.isfile(path / "model_index.json")
+    return is_pipeline or (path.is_dir() and path.name.startswith("checkpoint"))
+
+
 def _is_plainly_a_checkpoint(path: Path) -> bool:
-    is_model = not path.is_dir() or path.name.startswith("checkpoint") or _folders.usual_weights(path) is not None
+    is_model = not path.is_dir() or _may_have_models_in_subfolders(path) or _folders.usual_weights(path) is not None
     return is_model and _numbering.is_numbered(path, surely=True)
-
-
-def _check_last(last: int, paths: list[Path]) -> None:
-    if len(paths) == 1 < last and paths[0].is_dir() and not _numbering.is_numbered(paths[0]):
-        raise ValueError(f"No series of numbered checkpoints was found in {paths[0]}. {_LIST_THEM}")
-    if not 1 <= last <= len(paths):
-        raise ValueError(f"--last is {last}, but must be from 1 to {len(paths)}, the number of checkpoints.")
 
 
 def _epoch_and_step(path: Path, reader: Reader) -> tuple[int | None, int | None]:
