@@ -64,7 +64,7 @@ class Fused:
     """A `Kernel` that holds a table of the pairs' addresses, and the compiled loop over it."""
 
     name = "numba"
-    keeps_mirrors = True
+    is_fused = True
     dtypes = tuple(_ELEMENTS)
     trial_size = 1001  # The elements of the case on which `choice.verified` tries the kernel.
 

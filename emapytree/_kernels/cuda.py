@@ -52,7 +52,7 @@ class Fused:
     """A `Kernel` that holds tables of the pairs' addresses on the device, one for each launch of an update."""
 
     name = "triton"
-    keeps_mirrors = True
+    is_fused = True
     dtypes = tuple(BITS)
     # The elements of the case on which `choice.verified` tries the kernel: one full block and one partial.
     trial_size = BLOCK + 1001

@@ -28,7 +28,7 @@ class Foreach:
     """A `Kernel` that holds its pairs cut into batches, and their current sources."""
 
     name = "foreach"
-    keeps_mirrors = False
+    is_fused = False
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
         target = pairs[0].targets[0]

@@ -42,12 +42,12 @@ class Kernel(Protocol):
     """
 
     name: str
-    # Whether its steps take in the edits of each pair's mirror and write the mirror again, as mirrors.py lays down.
-    # If so, it is given only mirrors that pass `has_flat_mirror`, and some of its pairs may have none.
-    keeps_mirrors: bool
+    # A fused kernel works on raw pointers, and so needs no inference mode. Its steps also take in the edits of each
+    # pair's mirror and write the mirror again, as mirrors.py lays down. It gets only those that pass `has_flat_mirror`.
+    is_fused: bool
 
     def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
-        """The writes of one update. Each must be made, in inference mode, before the next is asked for.
+        """The writes of one update. Each must be made before the next is asked for, in inference mode if need be.
 
         Only the steps themselves write an average, and asking again gives as many. So an update that was
         interrupted can be finished by skipping the steps that were made, as `run_remaining` does.
