@@ -36,6 +36,7 @@ def test_the_average_matches_float64(live, device, kernel):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @may_lag
+@pytest.mark.filterwarnings("ignore:.*the average lags")  # Only so long an average moves by less than its spacing.
 def test_stochastic_rounding_is_unbiased_and_keeps_a_mask(dtype):
     tree = {"w": torch.ones(100_000, dtype=dtype).cuda(), "mask": torch.full((9,), -torch.inf, dtype=dtype).cuda()}
     ema = started(tree, 0.9997, dtype=dtype)
