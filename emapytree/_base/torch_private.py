@@ -199,6 +199,14 @@ def convert_own_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) 
     module._apply(convert, recurse=False)
 
 
+def remove_forward_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> None:
+    """Take hooks off a module without their handles, from those that run before its forward and those after."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            if unwanted(hook):
+                del hooks[key]
+
+
 def state_version(module: nn.Module) -> int:
     """The version of its class's format, which a module records in the metadata of a state dict."""
     return module._version

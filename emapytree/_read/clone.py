@@ -109,12 +109,18 @@ def _tidy(original: nn.Module, memo: Memo) -> None:
             state[key] = _children(module).pop(key, None)
     if "_original_forward" in state and state.get("forward", module) is None:
         state["forward"] = state.pop("_original_forward")
+    torch_private.remove_forward_hooks(module, _calls_deepspeed_engine)
     if type(module) is type(original) and parametrize.is_parametrized(module):
         # The class is the live module's alone: removing a parametrization edits it, and its cache is that module's.
         kind = type(module)
         keys: Any = module.parametrizations
         properties = {key: _parametrized(key, getattr(kind, key).fset) for key in keys}
         module.__class__ = type(kind.__name__, kind.__bases__, {**vars(kind), **properties})
+
+
+def _calls_deepspeed_engine(hook: Any) -> bool:
+    """DeepSpeed's engine times and profiles the model from hooks on it. A copy has no engine, so it goes without."""
+    return getattr(hook, "__module__", None) == "deepspeed.runtime.engine"
 
 
 def _parametrized(key: str, setter: Any) -> property:

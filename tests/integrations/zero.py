@@ -68,6 +68,9 @@ def stages(folder):
     with torch.no_grad(), ema.swapped():
         swapped = run.model(X)
     torch.testing.assert_close(ema(X), swapped)
+    torch.testing.assert_close(ema.export()(X), swapped)
+    inner = run.model.module.eval()  # Its hooks hold an engine that is outside the tree.
+    torch.testing.assert_close(EMAPytree(inner)(X), inner(X))
 
 
 def offloaded(folder):
