@@ -262,7 +262,7 @@ def test_the_installed_libraries_under_a_key_of_a_home_made_checkpoint(tmp_path)
         torch.save({"model": model.state_dict(), "ema": peer.state_dict()}, tmp_path / "theirs.pt")
         same(extract(tmp_path / "theirs.pt"), expected)
         same(extract(tmp_path / "theirs.pt", net()), expected)
-    with pytest.raises(ValueError, match=r"no names\. Pass model="):
+    with pytest.raises(ValueError, match=r"no names\. Pass model= to checkpoints\.extract, in Python"):
         extract(diffusers.state_dict())
     same(extract(diffusers.state_dict(), net()), dict(zip(names, diffusers.shadow_params)))
 

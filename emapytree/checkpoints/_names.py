@@ -94,7 +94,7 @@ def from_file(found: Candidate) -> tuple[dict[str, Any], dict[str, Any]]:
         if size(rest.values()) > size(homeless.values()):
             warn(
                 f"{names(rest)} were saved beside the average, but cannot be matched with it and are left out. "
-                f"Pass model= to get them."
+                f"Pass model= to checkpoints.extract, in Python, to get them."
             )
         return values, {}
     replaced = {key: places.get(identity(value)) for key, value in values.items()} | raw
@@ -188,7 +188,9 @@ def _dotted(values: State, raw: Collection[str], live: Collection[str]) -> dict[
             if clash := next((keys for keys in found.values() if len(keys) > 1), None):
                 raise ValueError(f"{names(clash)} have one name in LitEma, which deletes dots. Load it with LitEma.")
             return {keys[0]: values[name] for name, keys in found.items()}
-    remedy = "They do not fit this model. Pass the one that was trained." if live else "Pass model=."
+    remedy = "Pass model= to checkpoints.extract, in Python."
+    if live:
+        remedy = "They do not fit this model. Pass the one that was trained."
     raise ValueError(f"LitEma's names, such as {next(iter(values))!r}, have lost their dots. {remedy}")
 
 
@@ -200,7 +202,8 @@ def _by_saved_order(found: Candidate, tensors: list[AnyTensor], raw: State) -> d
             distinct.setdefault(identity(value), key)
     if not found.ordered or [raw[key].shape for key in distinct.values()] != [tensor.shape for tensor in tensors]:
         raise ValueError(
-            f"Its average ({found.layout}) is a list of {len(tensors)} tensors with no names. Pass model=."
+            f"Its average ({found.layout}) is a list of {len(tensors)} tensors with no names. Pass model= to "
+            f"checkpoints.extract, in Python."
         )
     return dict(zip(distinct.values(), tensors))
 
