@@ -14,8 +14,10 @@ Read = Callable[[int, list[str]], Iterable[Tensor]]
 
 def weighted_means(
     keys: list[str], weights: Sequence[float], read: Read, precision: torch.dtype = torch.float32
-) -> dict[str, Tensor]:
-    """For each key, the mean of the sources' tensors, at least as wide as `precision`. The weights sum to 1.
+) -> tuple[dict[str, Tensor], list[str]]:
+    """For each key the mean of the sources' tensors, and the keys whose means may hold NaN or infinity.
+
+    The weights sum to 1, and the means are at least as wide as `precision`.
 
     Each source moves the mean towards itself by its part of the weight so far. Unlike a sum that is divided at the
     end, that carries a value exactly if it is the same in every source, as frozen weights and masks are.
@@ -23,9 +25,9 @@ def weighted_means(
     """
     means = _running_means(keys, weights, read, precision, Tensor.lerp_)
     # The quick lerp turns an infinity into NaN, so the few tensors that are not finite are done again with care.
-    if not_finite := [key for key in keys if not is_finite(means[key])]:
+    if not_finite := [key for key in keys if not _is_finite(means[key])]:
         means |= _running_means(not_finite, weights, read, precision, _lerp_keeping_infinities)
-    return means
+    return means, not_finite
 
 
 def _running_means(
@@ -49,7 +51,7 @@ def _running_means(
     return means
 
 
-def is_finite(tensor: Tensor) -> bool:
+def _is_finite(tensor: Tensor) -> bool:
     """Quick, and also false for values so large that their sum overflows."""
     return math.isfinite(abs(tensor.sum().item()))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import names, warn
-from .._base.mean import is_finite, weighted_means
+from .._base.mean import weighted_means
 from ._tensors import AnyTensor, LazyTensor, is_continuous, read
 
 
@@ -46,9 +46,10 @@ class Mean:
     def _mean(self, name: str, column: list[AnyTensor]) -> Tensor:
         # Negative shares cancel the leading digits, so they need more.
         precision = torch.float64 if self._has_negative_shares else torch.float32
-        mean = weighted_means([name], self._shares, lambda index, _: [read(column[index])], precision)[name]
+        means, not_finite = weighted_means([name], self._shares, lambda index, _: [read(column[index])], precision)
+        mean = means[name]
         result = mean.to(column[-1].dtype)
-        if not is_finite(mean):
+        if not_finite:
             self._find_diverged(name, column)
         # Only with a negative share can the mean exceed every source.
         if self._has_negative_shares and (result.isinf() & mean.isfinite()).any():

@@ -41,7 +41,7 @@ class Mix:
                     variances.setdefault(path, {})[index] = (coefficients[index] * _eps(tensor)) ** 2
                 yield tensor
 
-        self.means = weighted_means(paths, coefficients, read)
+        self.means, _ = weighted_means(paths, coefficients, read)
         self._variances = {path: sum(by_term.values()) for path, by_term in variances.items()}
 
     def rounding(self, first: Term, second: Term) -> float:
