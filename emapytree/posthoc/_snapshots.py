@@ -1,4 +1,4 @@
-"""One snapshot file: its name, its header and its checked tensors. docs/posthoc.md describes the format."""
+"""One snapshot file: its name, its header and its checked tensors. docs/formats.md describes the format."""
 
 import hashlib
 import json
