@@ -29,11 +29,26 @@ _TIMINGS = ("_runtime", "_per_second", "_preparation_time")
 class EMACallback(integration.Callback, TrainerCallback):
     """Averages the model while it trains, evaluates with the average, and keeps it in each checkpoint.
 
-    It takes `name`, `save_average`, `validate_original_weights`, `compare` and the options of `EMAPytree`. The
-    average itself is `self.ema`, once training has started.
+    Pass it in the Trainer's `callbacks`. The average is `callback.ema` once training has started, and is restored by
+    `resume_from_checkpoint` and `load_best_model_at_end`. The arguments that are not listed are those of `EMAPytree`.
+
+    Examples:
+        >>> callback = EMACallback(schedule="auto", compare=True, save_average=True)
+        >>> callback.file
+        'ema.safetensors'
+
+    Args:
+        name: Keeps this average's file and metrics apart from those of others.
+        save_average: Whether `save_model()` and `push_to_hub()` write the average. Unless it is given they write the
+            raw weights, with a warning if the average was the one evaluated.
+        validate_original_weights: Let the ordinary metrics be those of the raw weights.
+        compare: Each `evaluate()` also gives `eval_raw_loss` and the like for the raw weights, and `eval_<name>_loss`
+            for this average if it is not the one that is evaluated.
+        update_every: As for `EMAPytree`, or `"epoch"` for one update at the end of each epoch.
+        update_after_step: As for `EMAPytree`, or a share of the run between 0 and 1.
     """
 
-    _first_steps = (0, 0)  # The Trainer's and the average's, when this run began.
+    _first_steps = (0, 0)  # The Trainer's step and the average's, when this run began.
 
     @property
     def file(self) -> str:
@@ -100,26 +115,16 @@ class EMACallback(integration.Callback, TrainerCallback):
 
         A callback is handed neither of them, and has no event before an evaluation or within a save.
         """
-        frame: FrameType | None = sys._getframe()
-        trainer, resumed = None, []
-        while frame is not None:
-            caller = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-            if isinstance(caller, Trainer) and trainer in (None, caller):
-                trainer = caller
-                if "resume_from_checkpoint" in frame.f_locals:
-                    resumed.append(frame.f_locals["resume_from_checkpoint"])
-            frame = frame.f_back
-        if trainer is None:
-            raise RuntimeError("EMACallback must be called by a transformers.Trainer. Elsewhere, use ema.attach.")
+        trainer, resumed = _calling_trainer()
         if sum(other.file.casefold() == self.file.casefold() for other in _callbacks(trainer)) > 1:
             raise ValueError(f"Two callbacks would write {self.file}. Give each its own name=.")
-        self._is_evaluated(trainer)  # Refuses two that both save their average.
+        self._is_evaluated(trainer)  # This refuses two that both save their average.
         if not vars(trainer).get("_emapytree_connected"):
             vars(trainer)["_emapytree_connected"] = True
             for method, wrapper in _WRAPPERS.items():
                 original = getattr(trainer, method)
                 setattr(trainer, method, functools.wraps(original)(functools.partial(wrapper, trainer, original)))
-        return trainer, resumed[0] if resumed else None  # The innermost call has the folder. Outer ones may have True.
+        return trainer, resumed
 
     def _is_evaluated(self, trainer: Any) -> bool:
         return self.leads(_callbacks(trainer) or [self]) and not self.validate_original_weights
@@ -155,8 +160,30 @@ class EMACallback(integration.Callback, TrainerCallback):
         self.restore(file)
 
 
+def _calling_trainer() -> tuple[Any, str | None]:
+    """The Trainer on the call stack, and the folder that its `train()` resumes from."""
+    trainer = None
+    resumes = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        caller = frame.f_locals.get("self") if is_method else None
+        if isinstance(caller, Trainer) and trainer in (None, caller):
+            trainer = caller
+            if "resume_from_checkpoint" in frame.f_locals:
+                resumes.append(frame.f_locals["resume_from_checkpoint"])
+        frame = frame.f_back
+    if trainer is None:
+        raise RuntimeError("EMACallback must be called by a transformers.Trainer. Elsewhere, use ema.attach.")
+    # The innermost call has the folder. An outer one may only have True, for the latest checkpoint.
+    return trainer, next(iter(resumes), None)
+
+
 def _callbacks(trainer: Any) -> list[EMACallback]:
-    """Those that serve this Trainer, up to date: SIGTERM's checkpoint is written before they hear of the step."""
+    """Our callbacks on this Trainer, each with its update made.
+
+    On SIGTERM the Trainer writes a checkpoint before the callbacks hear of the step that has just ended.
+    """
     ours = [c for c in trainer.callback_handler.callbacks if isinstance(c, EMACallback)]
     for callback in ours:
         callback.on_step_end(trainer.args, trainer.state, trainer.control)
@@ -181,8 +208,12 @@ def _check_that_weights_are_saved(trainer: Any) -> None:
         )
 
 
+# What follows stands in for methods of the Trainer. Each is given the Trainer, its own method, and the arguments.
+
+
 @contextlib.contextmanager
 def _raw(trainer: Any) -> Iterator[None]:
+    """Inside, the model holds its training weights."""
     with contextlib.ExitStack() as stack:
         for callback in _callbacks(trainer):
             stack.enter_context(callback.paused(overrules=False))
@@ -190,6 +221,7 @@ def _raw(trainer: Any) -> Iterator[None]:
 
 
 def _predict(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the method with the leading average in the model, unless the user has chosen other weights."""
     callbacks = _callbacks(trainer)
     evaluated = next((callback for callback in callbacks if callback._is_evaluated(trainer)), None)
     if evaluated is None or evaluated.is_overruled(callbacks) or evaluated._has_other_model(trainer, "evaluated"):
@@ -207,21 +239,9 @@ def _evaluate(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs:
     if not is_wanted or any(callback._has_other_model(trainer, "evaluated") for callback in asking):
         return _predict(trainer, method, *args, **kwargs)
 
-    given = inspect.signature(method).bind(*args, **kwargs)
-    given.apply_defaults()
-    prefix = {**given.arguments, **kwargs}.get("metric_key_prefix", "eval")
-    evaluated = [callback for callback in callbacks if callback._is_evaluated(trainer)]
-    further: dict[str, Any] = {}
-    for name, weights in integration.comparisons(callbacks, evaluated).items():
-        # No callback hears of it, and what it logs stays out of the history.
-        history: list[dict[str, Any]] = []
-        unheard = integration.replaced(trainer.callback_handler, callbacks=[])
-        with weights, unheard, integration.replaced(trainer.state, log_history=history):
-            history.append(method(*args, **kwargs) or {})
-        for metrics in history:
-            further |= _renamed(metrics, prefix, name)
-
-    log, unlogged = trainer.log, dict(further)
+    further = _further_metrics(trainer, method, args, kwargs)
+    log = trainer.log
+    unlogged = dict(further)
 
     def log_with_further(logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         logs.update(unlogged)
@@ -233,6 +253,29 @@ def _evaluate(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs:
     if isinstance(result, dict):
         result.update(further)
     return result
+
+
+def _further_metrics(trainer: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """Evaluate each set of weights that is to be compared. No callback hears of it, and the history is left alone."""
+    callbacks = _callbacks(trainer)
+    evaluated = [callback for callback in callbacks if callback._is_evaluated(trainer)]
+    prefix = _arguments(method, args, kwargs).get("metric_key_prefix", "eval")
+    further: dict[str, Any] = {}
+    for name, weights in integration.comparisons(callbacks, evaluated).items():
+        history: list[dict[str, Any]] = []  # Some subclasses log metrics that they do not return.
+        unheard = integration.replaced(trainer.callback_handler, callbacks=[])
+        with weights, unheard, integration.replaced(trainer.state, log_history=history):
+            history.append(method(*args, **kwargs) or {})
+        for metrics in history:
+            further |= _renamed(metrics, prefix, name)
+    return further
+
+
+def _arguments(method: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name. A subclass may have given the method another signature."""
+    bound = inspect.signature(method).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return {**bound.arguments, **kwargs}
 
 
 def _renamed(metrics: dict[str, Any], prefix: str, name: str) -> dict[str, Any]:
@@ -252,38 +295,47 @@ def _save_checkpoint(trainer: Any, method: Callable[..., Any], /, *args: Any, **
 
 
 def _save_model(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    given = {**inspect.signature(method).bind(*args, **kwargs).arguments, **kwargs}
-    folder, callbacks = args[0] if args else given.get("output_dir"), _callbacks(trainer)
+    """Ship the weights that `save_average` asks for. In a checkpoint, save the raw ones with each average beside."""
+    callbacks = _callbacks(trainer)
     leader = next((callback for callback in callbacks if callback.leads(callbacks)), None)
     if leader is None:
         return method(*args, **kwargs)
-    if not (given.get("_internal_call") and folder and Path(folder).name.startswith("checkpoint-")):
+    given = _arguments(method, args, kwargs)
+    folder = args[0] if args else given.get("output_dir")
+    is_checkpoint = given.get("_internal_call") and folder and Path(folder).name.startswith("checkpoint-")
+    if not is_checkpoint:
         if leader.is_overruled(callbacks):
             return method(*args, **kwargs)
         with leader._shipping(trainer):
             return method(*args, **kwargs)
-    # A checkpoint without the optimizer's state serves to ship the model, not to resume.
-    with _raw(trainer), leader._shipping(trainer) if trainer.args.save_only_model else contextlib.nullcontext():
+    with _raw(trainer), contextlib.ExitStack() as stack:
+        if trainer.args.save_only_model:  # Without the optimizer's state, it serves to ship the model, not to resume.
+            stack.enter_context(leader._shipping(trainer))
         result = method(*args, **kwargs)
         is_averaged = leader.ema is not None and integration.is_swapped(leader.ema)
-    # Not in on_save, which comes after older checkpoints are deleted: a kill in between would lose the average.
+    _save_averages(trainer, callbacks, Path(str(folder)), is_averaged)
+    return result
+
+
+def _save_averages(trainer: Any, callbacks: list[EMACallback], folder: Path, model_is_averaged: bool) -> None:
+    """`on_save` would be too late: older checkpoints are deleted before it, so a kill could lose the average."""
     for callback in callbacks:
         if callback.ema is not None:
-            file = integration.own_file(callback.ema, Path(folder) / callback.file)
+            file = integration.own_file(callback.ema, folder / callback.file)
             is_own = file.name != callback.file  # The rank that saves for the Trainer may lack these weights.
             callback.ema.save(file, write=is_own or trainer.args.should_save)
     if trainer.args.should_save:
-        (Path(folder) / _AVERAGED).unlink(missing_ok=True)  # An earlier run may have written this folder.
-        if is_averaged:
-            (Path(folder) / _AVERAGED).touch()
-    return result
+        (folder / _AVERAGED).unlink(missing_ok=True)  # An earlier run may have written this folder.
+        if model_is_averaged:
+            (folder / _AVERAGED).touch()
 
 
 def _push_from_checkpoint(trainer: Any, method: Callable[..., Any], /, folder: str, *args: Any, **kwargs: Any) -> Any:
     """The Trainer copies the model to push out of a checkpoint, where it is raw."""
     callbacks = _callbacks(trainer)
-    for callback in callbacks if trainer.args.hub_strategy != "end" else ():
-        callback.warn_if_saved_raw()
+    if trainer.args.hub_strategy != "end":
+        for callback in callbacks:
+            callback.warn_if_saved_raw()
     if trainer.args.hub_strategy != "every_save" or not any(callback.save_average for callback in callbacks):
         return method(folder, *args, **kwargs)
     averaged = str(Path(folder) / "averaged")

@@ -32,14 +32,20 @@ if not _BASES:
 class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
     """Averages the LightningModule while it trains, and validates, tests and predicts with the average.
 
-    The average itself is `self.ema`, once a run has started. The arguments not listed are `EMAPytree`'s.
+    Pass it in the Trainer's `callbacks`. The average is `callback.ema` once a run has started, and is kept in each
+    full checkpoint. The arguments that are not listed are those of `EMAPytree`.
+
+    Examples:
+        >>> callback = EMACallback(schedule="auto", compare=True, save_average=True)
+        >>> callback.state_key
+        'emapytree'
 
     Args:
         submodule: The dotted name of the one submodule to average. Paths in `rules` are relative to it.
         name: Keeps this average's state apart from those of others.
         save_average: Whether a checkpoint's `state_dict` holds the average. Unless given it does not, and a
             warning says so if the average was the one evaluated.
-        validate_original_weights: Do not let this average stand for the model in evaluations.
+        validate_original_weights: Let the ordinary metrics be those of the raw weights.
         compare: Each validation and test also logs `raw/<metric>` for the raw weights, and `<name>/<metric>` for this
             average if it does not stand for the model.
         update_every: As for `EMAPytree`, or "epoch" for one update at the end of each epoch.
@@ -49,7 +55,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
     _raw: dict[str, Tensor] | None = None  # The training weights, while a checkpoint with the average is written.
     _had_states = False  # Whether this run has loaded more than a weights-only checkpoint.
     _others: Sequence[str] = ()  # The keys of the averages in the checkpoint that this run has loaded.
-    _warm_up: int | None = None  # The average's `update_after_step`, while a checkpoint's verdict overrules it.
+    _warm_up: int | None = None  # The average's `update_after_step`, while an evaluation goes by a checkpoint's.
     _ends_epoch = False  # Whether the present batch is the last of its epoch.
 
     @integration.explains_decay
@@ -84,24 +90,30 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         if not isinstance(submodule, str):
             raise TypeError(f"submodule must be a name such as 'net', but is a {type(submodule).__name__}.")
         self.submodule = submodule
-        self._loaded: dict[str, Any] | None = None
-        self._restored = self._prepared = self._updated = False
-        self._evaluation = contextlib.ExitStack()
+        self._loaded: dict[str, Any] | None = None  # A checkpoint's state, until there is an average to load it into.
+        self._restored = False  # Whether this run's checkpoint had a state for this callback.
+        self._prepared = False  # Whether `_prepare` has run since the run began or a checkpoint was loaded.
+        self._updated = False  # Whether the present batch's update has been made.
+        self._evaluation = contextlib.ExitStack()  # The swap that lasts from an evaluation's start to its end.
 
     @property
     def state_key(self) -> str:
+        """The key of this callback's state in a checkpoint."""
         return key_of_state(self.submodule, self.name)
 
     # Starting.
 
     def setup(self, trainer: Any, module: nn.Module, stage: str) -> None:
+        """Lightning calls this before each run. It checks the settings and hooks into the Trainer."""
         _versions.check(trainer, self.compare)
         _versions.restore_for_evaluations(trainer, _callbacks)
-        self._restored = self._prepared = self._had_states = False
+        self._restored = False
+        self._prepared = False
+        self._had_states = False
         self._others = ()
         if sum(other.state_key == self.state_key for other in _callbacks(trainer)) > 1:
             raise ValueError(f"Two callbacks would save their state as {self.state_key!r}. Give each its own name=.")
-        self._leads(trainer)  # Refuses two that both save their average.
+        self._leads(trainer)  # This refuses two that both save their average.
         if self.save_average and _uses_deepspeed(trainer):
             raise ValueError(
                 "save_average=True cannot work with DeepSpeedStrategy, whose checkpoints have no state_dict. Export "
@@ -116,25 +128,26 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
     def _take_over(self, served: dict[str, "EMACallback"], stage: str) -> None:
         """A module's `configure_callbacks` makes a new callback for each run, which replaces the one that trained."""
-        earlier, served[self.state_key] = served.get(self.state_key, self), self
-        if self.ema is None and not self._loaded and (stage != "fit" or repr(earlier.options) == repr(self.options)):
+        earlier = served.get(self.state_key, self)
+        served[self.state_key] = self
+        is_fresh = self.ema is None and not self._loaded
+        may_continue = stage != "fit" or repr(earlier.options) == repr(self.options)
+        if is_fresh and may_continue:
             for attribute in ("ema", "_warm_up", "_left", "_was_evaluated", "_has_warned"):
                 setattr(self, attribute, getattr(earlier, attribute))
 
     def _rivals(self, trainer: Any) -> list["EMACallback"]:
         """The other callbacks that average some of the same weights."""
-
-        def overlaps(other: EMACallback) -> bool:
-            return all(a == b for a, b in zip(*(filter(None, c.submodule.split(".")) for c in (self, other))))
-
-        return [other for other in _callbacks(trainer) if other is not self and overlaps(other)]
+        others = [other for other in _callbacks(trainer) if other is not self]
+        return [other for other in others if _are_nested(self.submodule, other.submodule)]
 
     def _leads(self, trainer: Any) -> bool:
-        # A rival that itself gives way to a third callback does not count.
-        callbacks = _callbacks(trainer)
-        rivals = self._rivals(trainer)
-        ahead = [rival for rival in rivals if rival.leads([c for c in callbacks if c is self or c is rival])]
-        return not any(rival._leads(trainer) for rival in ahead)
+        """Whether this average stands for its weights. A rival that itself gives way to a third does not count."""
+        for rival in self._rivals(trainer):
+            in_order = [callback for callback in _callbacks(trainer) if callback is self or callback is rival]
+            if rival.leads(in_order) and rival._leads(trainer):
+                return False
+        return True
 
     def _is_evaluated(self, trainer: Any) -> bool:
         return not self.validate_original_weights and self._leads(trainer)
@@ -143,51 +156,66 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         return self.ema is not None and integration.is_swapped(self.ema)
 
     def _tree(self, trainer: Any, module: nn.Module, submodule: str) -> nn.Module:
-        # FSDPStrategy's outermost wrapper has the shards of every layer that is not wrapped itself.
-        for root in (self.ema and self.ema.pytree, trainer.strategy.model) if not submodule else ():
+        """The module to average. Under FSDPStrategy that is the outermost wrapper, which has some of the shards."""
+        if submodule:
+            return module.get_submodule(submodule)
+        followed = None if self.ema is None else self.ema.pytree
+        for root in (followed, trainer.strategy.model):
             if _is_a(root, "FullyShardedDataParallel") and getattr(root, "module", None) is module:
                 return root  # type: ignore[return-value]
-        return module.get_submodule(submodule)
+        return module
 
     def _prepare(self, trainer: Any, module: nn.Module) -> None:
-        """Once per run or restore, and late: by now the model is built, restored, sharded and on its device."""
+        """Build the average, and load a checkpoint's state into it.
+
+        It runs once for each run or restore, and late, when the model is built, restored, sharded and on its device.
+        """
         if self._prepared:
             return
         tree = self._tree(trainer, module, self.submodule)
+        trains = trainer.state.fn == "fit"
         resumed = trainer.ckpt_path and not _is_tuners(trainer.ckpt_path)
         if resumed and not self._restored:
-            # With save_average, a weights-only checkpoint is the average, which is all that an evaluation needs.
-            if self._others:
-                warn(
-                    f"the checkpoint has no average in it under {self.state_key!r}, only {list(self._others)}, so "
-                    f"this one starts from the raw weights. To use one of those, give its name= and submodule=."
-                )
-            elif trainer.state.fn == "fit" or self._had_states or not self.save_average:
-                warn("the checkpoint has no average in it, so the average starts from the loaded weights.")
-            self.ema = self._loaded = None
+            self._warn_of_missing_average(trains)
+            self.ema = None
+            self._loaded = None
         if self.ema is None or self.ema.pytree is not tree:
-            self.ema = self._warm_up = None  # Or two stores would be alive at once.
-            if trainer.state.fn == "fit" or resumed or self._loaded:
+            self.ema = None  # Or two stores would be alive at once.
+            self._warm_up = None
+            if trains or resumed or self._loaded:
                 self.ema = EMAPytree(tree, **self.options_for_run())
-        if self.ema is not None and self._warm_up is not None and (self._loaded or trainer.state.fn == "fit"):
-            self.ema.update_after_step, self._warm_up = self._warm_up, None
-        if self.ema is not None and self._loaded:
-            self._restore(
-                self.ema,
-                self._loaded,
-                self._file_of_experts(trainer, trainer.ckpt_path),
-                trains=trainer.state.fn == "fit",
+        if self.ema is not None:
+            if self._warm_up is not None and (self._loaded or trains):
+                self.ema.update_after_step = self._warm_up
+                self._warm_up = None
+            if self._loaded:
+                self._restore(self.ema, self._loaded, self._file_of_experts(trainer, trainer.ckpt_path), trains)
+        self._loaded = None
+        self._prepared = True
+
+    def _warn_of_missing_average(self, trains: bool) -> None:
+        # With save_average, a weights-only checkpoint is the average, which is all that an evaluation needs.
+        is_the_average = self.save_average and not self._had_states
+        if self._others:
+            warn(
+                f"the checkpoint has no average in it under {self.state_key!r}, only {list(self._others)}, so "
+                f"this one starts from the raw weights. To use one of those, give its name= and submodule=."
             )
-        self._loaded, self._prepared = None, True
+        elif trains or not is_the_average:
+            warn("the checkpoint has no average in it, so the average starts from the loaded weights.")
 
     def _restore(self, ema: EMAPytree, state: Mapping[str, Any], own_file: Path | None, trains: bool) -> None:
-        if "ema" in state:
-            self.restore(own_file if own_file and own_file.exists() else state["ema"])
-        else:
+        if "ema" not in state:  # It was made from a checkpoint of Lightning's WeightAveraging.
             ema.load_weights(state["weights"], step=state["step"])
+        elif own_file is not None and own_file.exists():
+            self.restore(own_file)
+        else:
+            self.restore(state["ema"])
         # An evaluation scores what the checkpoint's own run did, whatever warm-up this callback was given.
-        if not trains and (averaging := state.get("averaging", True)) != ema.is_averaging:
-            self._warm_up, ema.update_after_step = ema.update_after_step, 0 if averaging else int(ema.step) + 1
+        was_averaging = state.get("averaging", True)
+        if not trains and was_averaging != ema.is_averaging:
+            self._warm_up = ema.update_after_step
+            ema.update_after_step = 0 if was_averaging else int(ema.step) + 1
         self.unwatch()
 
     def on_fit_start(self, trainer: Any, module: nn.Module) -> None:
@@ -271,6 +299,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
     # Checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
+        """What Lightning keeps in a checkpoint. docs/formats.md lists the keys."""
         if self._loaded or self.ema is None:
             return dict(self._loaded or {})
         self._catch_up()  # An earlier callback, or an exception, may save before our turn.
@@ -306,6 +335,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
             stack.enter_context(_marked(trainer.strategy, int(self.ema.step)))
         if not weights_only and integration.is_swapped(self.ema, by_any=self._leads(trainer)):
             live = integration.live_leaves(self.ema, raw=True)
+            # Tied paths share a key, and their raw weights are kept once, under the path that sorts first.
             untied = {key: path for path, key in sorted(integration.state_keys(self.ema).items(), reverse=True)}
             raw = integration.gathered({path: live[path] for path in untied.values()}, keep=_may_write(trainer))
             self._raw = {path: value.detach().clone() for path, value in raw.items()}
@@ -331,24 +361,37 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
     def on_load_checkpoint(self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]) -> None:
         """Where the model has just been given an average, give it the training weights."""
-        self._had_states, states = True, saved_states(checkpoint)
+        self._had_states = True
+        states = saved_states(checkpoint)
         self._others = [key_of_state(submodule, name) for submodule, name, _ in states]
         for submodule, _, state in states:  # Also those of callbacks that this run lacks, or has renamed.
             if "raw" in state:
                 integration.load_live(self._tree(trainer, module, submodule), state["raw"])
         if not states and {"current_model_state", "averaging_state", "state_dict"} <= checkpoint.keys():
-            # Written by Lightning's WeightAveraging.
-            module.load_state_dict(checkpoint["current_model_state"], strict=getattr(module, "strict_loading", True))
-            if checkpoint["averaging_state"].get("n_averaged", 1) > 0:
-                prefix = path_of_key(self.submodule) + "." if self.submodule else ""
-                weights = {path_of_key(key): value for key, value in checkpoint["state_dict"].items()}
-                weights = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
-                self.load_state_dict({"weights": weights, "step": checkpoint["global_step"]})
+            self._load_weight_averaging(module, checkpoint)
+
+    def _load_weight_averaging(self, module: nn.Module, checkpoint: dict[str, Any]) -> None:
+        """Lightning's own WeightAveraging puts its average into `state_dict`, and the raw weights beside that."""
+        module.load_state_dict(checkpoint["current_model_state"], strict=getattr(module, "strict_loading", True))
+        if checkpoint["averaging_state"].get("n_averaged", 1) > 0:
+            prefix = path_of_key(self.submodule) + "." if self.submodule else ""
+            by_path = {path_of_key(key): value for key, value in checkpoint["state_dict"].items()}
+            weights = {path.removeprefix(prefix): value for path, value in by_path.items() if path.startswith(prefix)}
+            self.load_state_dict({"weights": weights, "step": checkpoint["global_step"]})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep a checkpoint's state until the model is ready, when it is loaded into the average."""
         self._loaded = {key: value for key, value in state_dict.items() if key != "raw"}
-        self._restored, self._prepared = True, False
+        self._restored = True
+        self._prepared = False
         self.forget_steps()
+
+
+def _are_nested(first: str, second: str) -> bool:
+    """Whether one of these submodules is the other or lies inside it. "" is the whole module."""
+    if not first or not second:
+        return True
+    return all(a == b for a, b in zip(first.split("."), second.split(".")))
 
 
 def _callbacks(trainer: Any) -> list[EMACallback]:
