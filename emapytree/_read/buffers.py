@@ -159,6 +159,7 @@ class Buffers:
         buffer.copy_from_source()
 
     def _take_numbers(self, buffer: _Buffer, kinds: tuple[type, ...]) -> None:
+        """Give the buffer's modules in the view the live ones' scalar tensors, and their attributes of these types."""
         for prefix, _ in map(_split, buffer.paths):
             if prefix in self.own_modules:
                 attributes = vars(self.live_modules[prefix]).items()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 _HALVES = (torch.bfloat16, torch.float16)
-# Each is the dtypes that some values may have passed through.
+# A chain is the dtypes that some values may have passed through, in order.
 _CHAINS = [(torch.bfloat16,), (torch.float16,), (torch.float32,), _HALVES, _HALVES[::-1]]
 _FLOAT8_CHAINS = [(torch.float8_e4m3fn,), (torch.float8_e5m2,)]
 
@@ -14,8 +14,10 @@ def unchanged_by_casts(values: Tensor, before: Tensor) -> Tensor:
     best = values == before.to(values.dtype)
     if not values.is_floating_point():
         return best
-    has_float8 = values.is_cpu or values.is_cuda
-    for chain in _CHAINS + _FLOAT8_CHAINS if has_float8 else _CHAINS:
+    chains = list(_CHAINS)
+    if values.is_cpu or values.is_cuda:  # Other devices may have no float8.
+        chains += _FLOAT8_CHAINS
+    for chain in chains:
         if best.all():
             break
         cast = before

@@ -43,8 +43,10 @@ def clone(walk: Walk, given: Mapping[str, Any]) -> dict[str, nn.Module]:
                 memo[id(module)] = _deep_copy(prefix, _children(module)[inner], memo)
         copies = {prefix: _deep_copy(prefix, module, memo) for prefix, module in roots.items()}
     _check_and_complete(copies, walk, given, memo)
-    for module in {id(module): module for module in modules}.values():
-        if not isinstance(module, torch.jit.ScriptModule) and not wrapped_child(module) and id(module) in memo:
+    distinct_modules = {id(module): module for module in modules}
+    for module in distinct_modules.values():
+        is_ordinary = not isinstance(module, torch.jit.ScriptModule) and not wrapped_child(module)
+        if is_ordinary and id(module) in memo:
             _tidy(module, memo)
     closures.redirect(list(copies.values()), [*modules, *(leaf for leaf, _ in tensors)], memo, _REMEDY)
     return copies
@@ -107,7 +109,8 @@ def _tidy(original: nn.Module, memo: Memo) -> None:
     for key, child in _children(original).items():
         if isinstance(child, SkippedByWalk):  # It becomes a plain attribute, or a Sequential would call it.
             state[key] = _children(module).pop(key, None)
-    if "_original_forward" in state and state.get("forward", module) is None:
+    lost_autocast_wrapper = "forward" in state and state["forward"] is None
+    if lost_autocast_wrapper and "_original_forward" in state:
         state["forward"] = state.pop("_original_forward")
     torch_private.remove_forward_hooks(module, _calls_deepspeed_engine)
     if type(module) is type(original) and parametrize.is_parametrized(module):

@@ -15,7 +15,8 @@ def averaged_tree(engine: Any) -> Any:
     """What is read here becomes a guard, so the graph is not used with another kind of view or runner."""
     if torch.compiler.is_dynamo_compiling():  # Not so after a graph break, if torch runs this frame as it is.
         engine.before_tracing()
-        if type(engine.view) is not NoView and not engine.runner.overlaps and not engine.view.has_snapshots:
+        is_kept_current = type(engine.view) is not NoView and not engine.view.has_snapshots
+        if is_kept_current and not engine.runner.overlaps:
             return engine.view.tree
     reason = "The averaged tree has immutable leaves, which are made anew at each read. Use tensors."
     return graphs.call_outside_graph(reason, engine.averaged_tree)

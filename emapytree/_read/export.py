@@ -11,7 +11,7 @@ from .._base import memory, torch_private
 from .._base.errors import name, names, warn
 from .._base.memory import plain
 from .._store import defaults
-from .._store.store import Store
+from .._store.store import Slot, Store
 from .._tree import leaves, sharding
 from .._tree.walk import Walk
 from . import modes, quirks
@@ -25,7 +25,8 @@ def weights(walk: Walk, store: Store, dtype: torch.dtype | None, gather: bool) -
     """The average and the shared leaves by path. For a module, it is a state dict with the metadata of one."""
     unstored = _shared_leaves(walk, store)
     result = {}
-    seen = set()
+    seen_shared = set()
+    # The order is the model's. Averages whose leaves have left the model come last.
     for path in dict.fromkeys([*walk.leaves, *store.by_path]):
         leaf = walk.leaves.get(path)
         if slot := store.by_path.get(path):
@@ -36,11 +37,12 @@ def weights(walk: Walk, store: Store, dtype: torch.dtype | None, gather: bool) -
             tensor = shared(path, unstored[path])
             live_dtype = tensor.dtype
             # A frozen backbone is too large to copy. Only its tied names are, as safetensors demands.
-            must_copy = id(leaf) in seen or not isinstance(leaf, Tensor)
-            seen.add(id(leaf))
+            must_copy = id(leaf) in seen_shared or not isinstance(leaf, Tensor)
+            seen_shared.add(id(leaf))
         else:
             continue
-        tensor = sharding.like(tensor, tensor.to(_wanted(dtype, leaf, live_dtype), copy=must_copy))
+        cast = tensor.to(_dtype_for(leaf, live_dtype, asked=dtype), copy=must_copy)
+        tensor = sharding.like(tensor, cast)
         result[path] = sharding.full(tensor) if gather else tensor
     result.update(_extra_state(walk))
     if not isinstance(walk.tree, nn.Module):
@@ -50,18 +52,22 @@ def weights(walk: Walk, store: Store, dtype: torch.dtype | None, gather: bool) -
     return torch_private.with_metadata(result, versions)
 
 
-def _wanted(dtype: torch.dtype | None, leaf: Any, live: torch.dtype) -> torch.dtype:
+def _dtype_for(leaf: Any, live_dtype: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
     """The dtype that was asked for, if this leaf may be cast, and else its live one."""
-    may_cast = live.is_floating_point and not defaults.is_exact(leaf, live)
-    return dtype if dtype and may_cast else live
+    may_cast = live_dtype.is_floating_point and not defaults.is_exact(leaf, live_dtype)
+    if asked is not None and may_cast:
+        return asked
+    return live_dtype
 
 
 def shared(path: str, leaf: Any) -> Tensor:
-    """A shared leaf as files want it."""
+    """A shared leaf as a file needs it: detached, unprotected and, if it is an ordinary tensor, contiguous."""
     _check_has_values(path, leaf)
     if leaves.is_inspectable(leaf):
         return sharding.like(leaf, plain(leaf).contiguous())
-    return (leaf if isinstance(leaf, Tensor) else leaves.as_tensor(path, leaf)).detach()
+    if isinstance(leaf, Tensor):
+        return leaf.detach()
+    return leaves.as_tensor(path, leaf).detach()
 
 
 def shared_values(walk: Walk, store: Store) -> dict[str, Tensor]:
@@ -108,11 +114,12 @@ def model(walk: Walk, store: Store, dtype: torch.dtype | None) -> Any:
     sources = _sources(walk, store)
     tree = _cloned(walk, _new_leaves(walk, store, sources, dtype))
     own = Walk(tree)
-    now = modes.Modes(own, modes.reacting(own))
+    copied_modes = modes.Modes(own, modes.reacting(own))
     merged = modes.merged_by_hand(walk)
-    if now.any_in_eval or merged:
-        # The copy believes its adapters merged, or holds a cache of the raw weights. Undoing that spoils its leaves.
-        now.to_training()
+    if copied_modes.any_in_eval or merged:
+        # The copy believes its adapters merged, or holds a cache of the raw weights. Undoing that subtracts what was
+        # never added to its leaves, so they are written once more.
+        copied_modes.to_training()
         modes.unmerge(own, merged)
         for path, leaf in Walk(tree).leaves.items():
             if path in sources and isinstance(leaf, Tensor):
@@ -130,30 +137,37 @@ def _sources(walk: Walk, store: Store) -> dict[str, Tensor]:
 
 def _new_leaves(walk: Walk, store: Store, sources: Mapping[str, Tensor], dtype: torch.dtype | None) -> dict[str, Any]:
     """A new leaf for each path, on the store's device. Tied ones stay tied."""
-    exact = quirks.float32_buffers(walk)
-    made: dict[int, Any] = {}
+    never_cast = quirks.float32_buffers(walk)
+    made: dict[int, Any] = {}  # By the id of what tied paths have in common: their slot, or else their leaf.
     result = {}
     for path, leaf in (walk.leaves | walk.non_persistent).items():
         slot = store.by_path.get(path)
         key = id(slot or leaf)
-        if key not in made and path not in sources:
-            made[key] = copy.deepcopy(leaf)
-        elif key not in made:
-            source = sources[path]
-            device = source.device if slot or source.is_meta else store.other_device()
-            wanted = _wanted(None if path in exact else dtype, leaf, slot.spec.dtype if slot else leaf.dtype)
-            made[key] = leaves.like(leaf, source.to(device, wanted, copy=True))
-            if isinstance(leaf, nn.Parameter):
-                made[key].requires_grad_(leaf.requires_grad)
+        if key not in made:
+            asked = None if path in never_cast else dtype
+            made[key] = _new_leaf(leaf, slot, sources.get(path), asked, store)
         result[path] = made[key]
     return result
+
+
+def _new_leaf(leaf: Any, slot: Slot | None, source: Tensor | None, asked: torch.dtype | None, store: Store) -> Any:
+    """A leaf of the same kind as the live one, with a copy of the values of `source`."""
+    if source is None:  # It is no ordinary tensor, and only its own class knows how to copy it.
+        return copy.deepcopy(leaf)
+    device = source.device if slot or source.is_meta else store.other_device()
+    live_dtype = slot.spec.dtype if slot else leaf.dtype
+    new = leaves.like(leaf, source.to(device, _dtype_for(leaf, live_dtype, asked), copy=True))
+    if isinstance(leaf, nn.Parameter):
+        new.requires_grad_(leaf.requires_grad)
+    return new
 
 
 def _adapted(walk: Walk, store: Store) -> Store:
     """A copy of the store that fits a tree which has changed. A warning says what that has cost."""
     started, lost = store.changes(walk)
     lost = [path for path in lost if path not in walk.leaves]
-    if len(lost) == sum(slot.rule == "average" for slot in store.slots) > 0:
+    averages = sum(slot.rule == "average" for slot in store.slots)
+    if lost and len(lost) == averages:
         raise ValueError(
             f"{names(lost)} have left the model, as after merge_and_unload(), so none of the average has a place in "
             f"it. Load ema.weights() into a model built as this one was. Next time, change ema.export() instead."
@@ -188,6 +202,7 @@ def unmerged_values(walk: Walk, store: Store) -> dict[str, Tensor]:
     if not merged and not live_modes.any_in_eval:
         return {}
     everything = walk.leaves | walk.non_persistent
+    # These three are by the id of the live leaf, so that tied leaves stay tied in the copy.
     distinct = {id(leaf): (path, leaf) for path, leaf in everything.items()}
     borrowed = {key: unlinked(leaf, is_saved=path in walk.leaves) for key, (path, leaf) in distinct.items()}
     protections = {key: Protection(alias) for key, alias in borrowed.items() if can_protect(alias)}
@@ -201,6 +216,7 @@ def unmerged_values(walk: Walk, store: Store) -> dict[str, Tensor]:
     result = {}
     for path, leaf in Walk(tree).leaves.items():
         protection = protections.get(id(everything.get(path)))
-        if path in store.shared and protection and not protection.covers(leaf):
+        was_written = protection is not None and not protection.covers(leaf)
+        if was_written and path in store.shared:
             result[path] = plain(leaf)
     return result

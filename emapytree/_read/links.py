@@ -49,6 +49,7 @@ class Links:
         if places != self._mirror_places:  # A pass has their addresses, and `share_memory_()` changes those.
             self.mirrors = mirrors
             self._mirror_places = places
+        # The lists are made here so that an update need not look at every link.
         self._copies = [link for link in stored if link.is_copy]
         self._copies_outside_pass = [link for link in self._copies if link.slot not in mirrors]
         self._shared_copies = [link for link in self.shared.values() if link.is_copy]
@@ -58,6 +59,10 @@ class Links:
         self._shown = [link.values() for link in stored if isinstance(link.leaf, Tensor)]
         self._copied_averages = [link.source for link in self._copies]
         self._versions = torch_private.versions(self._copied_averages)
+
+    def _stored_copies(self, mirrors_too: bool) -> list[StoredLink]:
+        """The links whose base is a copy of their average, with or without those that the pass keeps current."""
+        return self._copies if mirrors_too else self._copies_outside_pass
 
     # Following the live tree.
 
@@ -132,11 +137,11 @@ class Links:
             live: The live leaves, which the user may have put into the view.
             keep_edits: False if the store has been written since, and so is the truth.
         """
-        dropped = []
-        parted = []
+        dropped = []  # Shared leaves that the user has written to.
+        parted = []  # Stored leaves that the user has put on the live tree's memory.
         for link in self.all():
             path = link.paths[0]
-            leaf = next((found[p] for p in link.paths if found[p] is not link.leaf), link.leaf)
+            leaf = _leaf_now(link, found)
             if leaf is link.leaf and link.state() is not State.MOVED:
                 continue
             values = link.values(leaf)
@@ -172,7 +177,7 @@ class Links:
             for link, now, then in zip(self._copies, versions, self._versions):
                 if now != then:
                     link.copy_from_source()
-        for link in self._copies if mirrors_too else self._copies_outside_pass:
+        for link in self._stored_copies(mirrors_too):
             link.take_edits_of_copy()
         for other in self.off_base:
             if isinstance(other, StoredLink):
@@ -193,7 +198,7 @@ class Links:
 
     def copy_from_sources(self, mirrors_too: bool, live_is_merged: bool) -> None:
         """Refresh the bases that are copies."""
-        for link in self._copies if mirrors_too else self._copies_outside_pass:
+        for link in self._stored_copies(mirrors_too):
             link.copy_from_source()
         for shared in self._shared_copies:
             if not (live_is_merged and shared.sharing is Sharing.UNMERGED):
@@ -209,6 +214,14 @@ class Links:
             self._versions = torch_private.versions(self._copied_averages)
         # The fused kernels write behind autograd's back. It must still refuse a stale backward pass.
         torch.autograd.graph.increment_version(self._shown)
+
+
+def _leaf_now(link: Link, found: Mapping[str, Any]) -> Any:
+    """What has replaced the link's leaf at any of its paths, or else that leaf."""
+    for path in link.paths:
+        if found[path] is not link.leaf:
+            return found[path]
+    return link.leaf
 
 
 def _can_link(leaf: Any) -> bool:

@@ -17,7 +17,12 @@ from . import quirks
 def reacting(walk: Walk) -> list[nn.Module]:
     """The modules that `reacts` finds, and the roots that override `eval`. Parents come first."""
     roots = set(map(id, walk.roots))
-    return [m for _, m in walk.modules if reacts(m) or (id(m) in roots and _overrides(m, "eval"))]
+    found = []
+    for _, module in walk.modules:
+        # A parent's `eval` calls only `train` on its children, so no other module's `eval` ever runs.
+        if reacts(module) or (id(module) in roots and _overrides(module, "eval")):
+            found.append(module)
+    return found
 
 
 def reacts(module: nn.Module) -> bool:
@@ -40,7 +45,9 @@ class Modes:
     def __init__(self, walk: Walk, reacting: list[nn.Module]) -> None:
         self._reacting = reacting
         self._roots = walk.roots
-        self._training = {module: module.training for _, module in walk.modules} if reacting else {}
+        self._training: dict[nn.Module, bool] = {}
+        if reacting:  # Otherwise nothing is ever switched.
+            self._training = {module: module.training for _, module in walk.modules}
         self._rewritten = list(filter(quirks.has_rewritten, reacting))
         self.any_in_eval = any_in_eval(reacting)
 
@@ -52,8 +59,10 @@ class Modes:
                 quirks.undo_rewrite(module)
 
     def restore(self) -> None:
+        """Give every module the mode that it had at that moment."""
         for module in self._reacting:
             self._switch(module, self._training[module])
+        # Switching a module has switched all its children too, and some of them may have had another mode.
         for module, training in self._training.items():
             if module.training != training:
                 module.training = training
@@ -82,6 +91,7 @@ class Modes:
 
 
 def set_to_eval(walk: Walk) -> None:
+    """Call `eval` on the outermost modules, and leave torch's random numbers alone."""
     for root in walk.roots:
         try:
             with torch.random.fork_rng(devices=[]):
@@ -95,13 +105,10 @@ def set_to_eval(walk: Walk) -> None:
 
 def paths_that_layers_write(walk: Walk) -> set[str]:
     """The frozen weights into which an adapter can be merged, and the leaves that a forward may rewrite."""
-    frozen = {
-        id(parameter)
-        for _, module in walk.modules
-        if quirks.can_merge(module)
-        for parameter in module.parameters()
-        if not parameter.requires_grad
-    }
+    frozen: set[int] = set()
+    for _, module in walk.modules:
+        if quirks.can_merge(module):
+            frozen.update(id(parameter) for parameter in module.parameters() if not parameter.requires_grad)
     return {path for path, leaf in walk.leaves.items() if id(leaf) in frozen} | _paths_that_forward_writes(walk)
 
 
@@ -126,8 +133,14 @@ def merged_flags(walk: Walk) -> list[tuple[Any, bool]]:
 
 def trained_adapters(walk: Walk) -> dict[str, Any]:
     """By path, the adapter layers that train beside a frozen weight. To be merged is a passing state for them."""
-    layers = ((prefix[:-1], module) for prefix, module in walk.modules if quirks.has_merged_flag(module))
-    return {path: layer for path, layer in layers if {p.requires_grad for p in layer.parameters()} == {True, False}}
+    found = {}
+    for prefix, module in walk.modules:
+        if not quirks.has_merged_flag(module):
+            continue
+        is_trained = [parameter.requires_grad for parameter in module.parameters()]
+        if any(is_trained) and not all(is_trained):
+            found[prefix[:-1]] = module
+    return found
 
 
 def merged_by_hand(walk: Walk) -> list[str]:
@@ -137,6 +150,7 @@ def merged_by_hand(walk: Walk) -> list[str]:
 
 
 def unmerge(walk: Walk, paths: list[str]) -> None:
+    """Unmerge the adapter layers at these paths."""
     layers: dict[str, Any] = {prefix[:-1]: module for prefix, module in walk.modules}
     for path in paths:
         layers[path].unmerge()

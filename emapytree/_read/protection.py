@@ -207,26 +207,43 @@ def _written(func: Any, args: Any, kwargs: Any) -> Any:
     name = _name(func)
     if name in ("requires_grad_", "share_memory_", "detach_"):
         return ()
-    if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
-        return args[:1] or tuple(kwargs.values())[:1]
+    has_in_place_name = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    if has_in_place_name or kwargs.get("inplace"):
+        return args[:1] or tuple(kwargs.values())[:1]  # The first argument, however it was passed.
     if "batch_norm" in name or "instance_norm" in name:
-        if "training" in kwargs or "use_input_stats" in kwargs:
-            statistics = (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
-            return statistics if kwargs.get("training") or kwargs.get("use_input_stats") else ()
-        return args[3:5] if len(args) > 5 and args[5] is True else ()
+        return _written_statistics(args, kwargs)
     renormalizes = kwargs.get("max_norm") is not None or "moving_avg" in name
     if renormalizes or _is_collective(func) or torch_private.declares_writes(func):
         return (*args, *kwargs.values())
     return (kwargs.get("out"),)
 
 
+def _written_statistics(args: Any, kwargs: Any) -> Any:
+    """The running mean and variance in a call of a normalization, if it is in training mode."""
+    # `torch.nn.functional` has the statistics right after the input, and passes the mode by name.
+    if kwargs.get("training") or kwargs.get("use_input_stats"):
+        return (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
+    if "training" in kwargs or "use_input_stats" in kwargs:
+        return ()
+    # The operators take `(input, weight, bias, running_mean, running_var, training, ...)`.
+    if len(args) > 5 and args[5] is True:
+        return args[3:5]
+    return ()
+
+
 def _protected(values: Any) -> list[Protected]:
     """The protected tensors among some arguments, and in lists among them."""
-    flat = [item for value in values for item in (value if isinstance(value, (list, tuple)) else (value,))]
+    flat: list[Any] = []
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            flat.extend(value)
+        else:
+            flat.append(value)
     return [value for value in flat if isinstance(value, Protected)]
 
 
 def _move_written(func: Any, args: Any, kwargs: Any) -> None:
+    """Before a call: move each protected tensor that it may write to a copy."""
     written = args if torch_private.is_asked_by_collective(func) else _written(func, args, kwargs)
     for tensor in _protected(written):
         if tensor._protection.covers(tensor):
@@ -260,18 +277,22 @@ def _as_plain(tensor: Protected) -> Tensor:
 
 
 def _protect_views(result: Any, arguments: Any) -> None:
-    for output in result if isinstance(result, list | tuple) else (result,):
-        if type(output) is Tensor and memory.is_dense(output):
-            for tensor in _protected(arguments):
-                if tensor._protection.covers(output):
-                    tensor._protection.add(output)
-                    break
+    """Put each output of a call that lies in a protected argument's memory under that argument's protection."""
+    outputs = result if isinstance(result, list | tuple) else (result,)
+    for output in outputs:
+        if type(output) is not Tensor or not memory.is_dense(output):
+            continue
+        for tensor in _protected(arguments):
+            if tensor._protection.covers(output):
+                tensor._protection.add(output)
+                break
 
 
 def _traced(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """A graph may read protected parameters. It cannot protect a view of one, so it takes a copy instead."""
     # torch's Python functions pass their options on by name, but a graph has them as the caller gave them.
-    if _protected(_written(func, args, {**dict(zip(_parameter_names(func), args)), **kwargs})):
+    by_name = {**dict(zip(_parameter_names(func), args)), **kwargs}
+    if _protected(_written(func, args, by_name)):
         reason = "The averaged model writes to a tensor that it shares with the live one. Use ema.export()."
     elif _has_other_class(types):
         reason = "A tensor of another class meets one that is shared with the live model. Compile ema.export()."
@@ -281,9 +302,12 @@ def _traced(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         with torch_private.without_subclasses():
             result = func(*args, **kwargs)
             tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-            if not (tensors and isinstance(tensors[0], Protected) and _may_return_view(_name(func))):
+            is_first_protected = len(tensors) > 0 and isinstance(tensors[0], Protected)
+            if not is_first_protected or not _may_return_view(_name(func)):
                 return result
-            return type(result)(map(_apart, result)) if type(result) in (list, tuple) else _apart(result)
+            if type(result) in (list, tuple):
+                return type(result)(map(_apart, result))
+            return _apart(result)
     return graphs.call_outside_graph(reason, Protected.__torch_function__, func, types, args, kwargs)
 
 

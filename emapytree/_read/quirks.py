@@ -35,10 +35,12 @@ def is_disabled(layer: nn.Module) -> bool:
 
 
 def rewrites_in_forward(module: nn.Module) -> bool:
+    """Whether this module's forward may rescale its weights."""
     return "layers_are_rescaled" in vars(module)
 
 
 def has_rewritten(module: nn.Module) -> bool:
+    """Whether its weights are rescaled now."""
     return bool(vars(module).get("layers_are_rescaled"))
 
 
@@ -65,13 +67,12 @@ def float32_buffers(walk: Walk) -> set[str]:
 
 def offloaded_values(walk: Walk) -> dict[str, Tensor]:
     """By path, the values that Accelerate keeps for the leaves which it has left on the meta device."""
-    empty = [path for path, leaf in walk.leaves.items() if isinstance(leaf, Tensor) and leaf.is_meta]
-    if not empty:
+    if not any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in walk.leaves.values()):
         return {}
     found = {}
     for prefix, module in walk.modules:
         hook = vars(module).get("_hf_hook")
-        for each in getattr(hook, "hooks", [hook]):
+        for each in getattr(hook, "hooks", [hook]):  # A module's one hook may be a sequence of hooks.
             offloaded = getattr(each, "weights_map", None)
             if offloaded is None:
                 continue

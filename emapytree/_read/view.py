@@ -59,15 +59,20 @@ class View(NoView):
 
     def current(self, owner: Any) -> Any:
         if self._switched_off and not all(map(modes.is_switched_off, self._switched_off)):
+            # The modules were copied while an adapter was off, as inside `disable_adapter()`, and it is on again.
             self.copy_edits_to_store()
             self._outline = None
             self._follow(owner.plan.walk)
-        if self._snapshots and (self._snapshots_are_old or any(map(leaves.is_deleted, self._snapshots.values()))):
+        if self._snapshots and self._needs_new_snapshots():
             self._follow(owner.plan.walk)
         self._links.refresh_compiled()
         if self._buffers and not torch.compiler.is_compiling():  # torch.export would take the copying for the model's.
             self._refresh_buffers()
         return self.tree
+
+    def _needs_new_snapshots(self) -> bool:
+        """JAX deletes an array that its user donates to a compiled function."""
+        return self._snapshots_are_old or any(map(leaves.is_deleted, self._snapshots.values()))
 
     def _refresh_buffers(self) -> None:
         if self._buffers.copy_changed() and self._reacting:
@@ -117,9 +122,11 @@ class View(NoView):
         self._buffers.live_modules = dict(live.modules)
         unstored = {path: leaf for path, leaf in live.leaves.items() if path in self._store.shared}
         unstored |= live.non_persistent
-        changes = self._links.follow_stored(live, modes.paths_that_layers_write(live)), self._follow_unstored(unstored)
-        outline = [(prefix, type(module)) for prefix, module in live.modules], set(live.leaves), set(unstored)
-        must_copy = Change.REMADE in changes or outline != self._outline
+        stored_change = self._links.follow_stored(live, protected=modes.paths_that_layers_write(live))
+        unstored_change = self._follow_unstored(unstored)
+        module_types = [(prefix, type(module)) for prefix, module in live.modules]
+        outline = (module_types, set(live.leaves), set(unstored))
+        must_copy = Change.REMADE in (stored_change, unstored_change) or outline != self._outline
         earlier_modes = {prefix: module.training for prefix, module in self._own.modules}
         if must_copy or (self._snapshots and snapshots_too):
             self._rebuild(live, must_copy)
@@ -129,6 +136,7 @@ class View(NoView):
             self._set_up_modules(live, earlier_modes)
 
     def _rebuild(self, live: Walk, modules_too: bool) -> None:
+        """Take new snapshots, and build the tree around the view's leaves."""
         self._snapshots = snapshots.take(self._store, live)
         self._snapshots_are_old = False
         self.has_snapshots = bool(self._snapshots)
@@ -216,17 +224,22 @@ class View(NoView):
         links = self._links.all()
         self._own.put_back({id(link.leaf) for link in links})
         held = Walk(self.tree).leaves
-        if foreign := [path for link in links for path in link.paths if held.get(path, link.leaf) is not link.leaf]:
+        foreign = []
+        for link in links:
+            foreign += [path for path in link.paths if held.get(path, link.leaf) is not link.leaf]
+        if foreign:
             return f"{names(foreign)} came to belong to another layer or container"
         if any(layer.merged != was_merged for layer, was_merged in self._merged):
             return "an adapter was merged or unmerged"
         return ""
 
     def _abandon(self) -> NoView:
+        """Leave the tree to its user as an ordinary model, which no longer shows the store."""
         self._remove_intercepts()
         links = list(self._links.stored.values())
         # Let go of the tree first, so that a leaf is copied only if the user holds it.
-        self.tree = self._guard = None
+        self.tree = None
+        self._guard = None
         self._own = Walk(None)
         self._links = Links(self._store)
         self._buffers = Buffers(self._store)
@@ -305,6 +318,7 @@ class View(NoView):
             self._merged = [(layer, layer.merged) for layer, _ in self._merged]
 
     def _note_mode_change(self) -> None:
+        """Tell each link what its layer has made of its leaf, so that this is not taken for the user's edit."""
         now = Walk(self.tree).leaves
         for link in self._links.all():
             path = link.paths[0]
@@ -317,6 +331,7 @@ class View(NoView):
 
     @contextlib.contextmanager
     def _user_changes_mode(self) -> Iterator[None]:
+        """Surrounds a reacting layer's `train`. It adds nothing if the view itself or a parent is switching."""
         owner = None if self._is_switching else self._owner()
         with contextlib.ExitStack() as stack:
             if owner:
@@ -327,6 +342,7 @@ class View(NoView):
 
     @contextlib.contextmanager
     def _user_saves(self) -> Iterator[None]:
+        """Surrounds `state_dict` of a view that was built before the first update."""
         if owner := self._owner():
             owner.warn_if_not_averaged(old_copy_too=False)
         yield

@@ -25,7 +25,8 @@ class NoView:
     has_snapshots = False  # Whether `current` must be asked again after an update.
 
     def __init__(self) -> None:
-        self.mirrors: Mapping[Slot, Tensor] = {}  # Cast copies for the pass to keep. A new dict when they change.
+        self.mirrors: Mapping[Slot, Tensor] = {}  # Cast copies that the pass updates. It is replaced, not edited.
+        # Until the first update: the path, the average and its sum at the start, for each averaged parameter.
         self._first_sums: list[tuple[str, Tensor, Tensor]] | None = None
 
     def checked(self, keep_edits: bool = True) -> "NoView":
@@ -41,14 +42,17 @@ class NoView:
         return True
 
     def current(self, owner: Any) -> Any:
+        """The tree to hand to the user. `owner` is the engine."""
         return self.tree
 
     def prepare_for_graph(self) -> None:
         """torch.compile is about to trace the tree."""
 
-    def copy_edits_to_store(self) -> None: ...
+    def copy_edits_to_store(self) -> None:
+        """Before the store is read: take into it what the user has written to the view."""
 
-    def copy_from_store(self) -> None: ...
+    def copy_from_store(self) -> None:
+        """After the store was written: refresh whatever the view has derived from it."""
 
     def before_update(self, initted: int) -> None:
         """Like `copy_edits_to_store`, less the mirrors, which the pass looks at itself."""
@@ -72,23 +76,35 @@ class NoView:
 
     def note_first_values(self, store: Store) -> None:
         """Before any update: remember enough to tell whether weights get loaded into the view."""
-        if self._first_sums is None:
-            own = self._walk()
+        if self._first_sums is not None:
+            return
+        own = self._walk()
+        sums = []
+        for slot in store.slots:
+            path = slot.paths[0]
             # Buffers are left out, since a teacher in training mode writes its own.
-            slots = [s for s in store.slots if not own.modules or isinstance(own.leaves.get(s.paths[0]), nn.Parameter)]
-            self._first_sums = [(s.paths[0], s.tensors[0], s.tensors[0].sum()) for s in slots if s.rule == "average"]
+            is_buffer = bool(own.modules) and not isinstance(own.leaves.get(path), nn.Parameter)
+            if slot.rule == "average" and not is_buffer:
+                average = slot.tensors[0]
+                sums.append((path, average, average.sum()))
+        self._first_sums = sums
 
     def _warn_if_first_update_overwrites(self) -> None:
         sums = self._first_sums
         self._first_sums = None
-        if sums:
-            self.copy_edits_to_store()
-            if written := [path for path, tensor, was in sums if not tensor.sum().isclose(was, 0, 0, True)]:
-                warn(
-                    f"{names(written)} were written through ema.ema_pytree, but the first update copies the live "
-                    f"weights over them. To start from saved weights, use ema.reset(weights) or ema.load_weights, "
-                    f"with update_after_step=0."
-                )
+        if not sums:
+            return
+        self.copy_edits_to_store()
+        written = []
+        for path, average, first_sum in sums:
+            if not average.sum().isclose(first_sum, rtol=0, atol=0, equal_nan=True):
+                written.append(path)
+        if written:
+            warn(
+                f"{names(written)} were written through ema.ema_pytree, but the first update copies the live "
+                f"weights over them. To start from saved weights, use ema.reset(weights) or ema.load_weights, "
+                f"with update_after_step=0."
+            )
 
     def forget_first_values(self) -> None:
         self._first_sums = None
@@ -110,13 +126,16 @@ class SuppliedView(NoView):
         own = self._store.walk()
         stored = {path: own.leaves[path] for path in self._store.by_path}
         for leaf in stored.values():
-            if isinstance(leaf, Tensor) and leaf.requires_grad:
-                if leaf.is_leaf:
-                    leaf.requires_grad_(False)
-                else:
-                    leaf.detach_()
-        watched = stored.items() if modes.reacting(own) else ()
-        protections = {path: Protection(leaf) for path, leaf in watched if can_protect(leaf)}
+            if not isinstance(leaf, Tensor) or not leaf.requires_grad:
+                continue
+            if leaf.is_leaf:
+                leaf.requires_grad_(False)
+            else:
+                leaf.detach_()
+        # A leaf that has left its protected memory after `eval()` is one that a layer has written.
+        protections = {}
+        if modes.reacting(own):
+            protections = {path: Protection(leaf) for path, leaf in stored.items() if can_protect(leaf)}
         modes.set_to_eval(own)
         merged = [path for path, protection in protections.items() if not protection.covers(stored[path])]
         for protection in protections.values():
