@@ -160,7 +160,7 @@ class Walk:
         """A module's parameters, saved buffers and submodules, in the order of its `state_dict()`."""
         parameters, buffers, submodules = torch_private.module_tables(module)
         children = [(f"{key}.", parameter) for key, parameter in parameters.items()]
-        for key, tensor in sharding.fsdp1.tensor_attributes(module).items():
+        for key, tensor in sharding.marks.tensor_attributes(module).items():
             if id(tensor) in self._shards or sharding.hidden_by(tensor):
                 children.append((f"{key}.", tensor))
 

@@ -16,7 +16,7 @@ from emapytree._base import torch_private
 
 from helpers import ROOT
 
-MAY_USE_THEM = ("torch_private.py", "dtensor.py", "fsdp1.py", "fsdp2.py")
+MAY_USE_THEM = ("torch_private.py", "dtensor.py", "fsdp1.py", "fsdp2.py", "marks.py")
 
 
 def test_no_other_file_uses_a_private_name_of_torch():

@@ -7,8 +7,9 @@ The rest of the package uses the functions of this file, and knows nothing else 
 - `dtensor.py` and `flat.py` are the two layouts: a DTensor's, and a range of the flattened tensor.
 - `fsdp2.py`, `fsdp1.py` and `zero3.py` each have the `ShardedModule` of one engine. Those engines have no public way
   to their shards, so these files and `dtensor.py` use private names. The distributed tests try them.
+- `marks.py` recognises the engines, so that the file of each is loaded only when a model uses it.
 
-To support another engine, write its `ShardedModule` and add that to `_ENGINES`.
+To support another engine, write its mark and its `ShardedModule`, and add them to `gathering`.
 """
 
 from collections.abc import Iterable
@@ -17,14 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import fsdp1, fsdp2, zero3
+from . import marks
 from .dtensor import Sharding, is_dtensor, local
 from .flat import LAYOUTS
 from .interface import Group, Layout, ShardedModule
 
-__all__ = ["Layout", "ShardedModule", "Sharding", "fsdp1", "is_dtensor", "local"]
-
-_ENGINES: tuple[type[ShardedModule], ...] = (fsdp2.Fsdp2, fsdp1.Fsdp1, zero3.Zero3)
+__all__ = ["Layout", "ShardedModule", "Sharding", "is_dtensor", "local", "marks"]
 
 
 # Tensors.
@@ -57,10 +56,14 @@ def full(tensor: Tensor) -> Tensor:
 
 def hidden_by(tensor: Tensor) -> str | None:
     """The name of the engine that keeps this parameter's values elsewhere, where only its module leads to them."""
-    if zero3.is_partitioned(tensor):
-        return zero3.Zero3.engine
-    if fsdp1.is_flattened(tensor):
-        return fsdp1.Fsdp1.engine
+    if marks.is_partitioned(tensor):
+        from .zero3 import Zero3
+
+        return Zero3.engine
+    if marks.is_flattened(tensor):
+        from .fsdp1 import Fsdp1
+
+        return Fsdp1.engine
     return None
 
 
@@ -69,7 +72,21 @@ def hidden_by(tensor: Tensor) -> str | None:
 
 def gathering(modules: Iterable[nn.Module]) -> list[ShardedModule]:
     """Those of the modules that an engine has sharded, and that may therefore keep gathered copies."""
-    return [engine(module) for module in modules for engine in _ENGINES if engine.manages(module)]
+    found: list[ShardedModule] = []
+    for module in modules:
+        if marks.is_fsdp2(module):
+            from .fsdp2 import Fsdp2
+
+            found.append(Fsdp2(module))
+        if marks.is_fsdp1(module):
+            from .fsdp1 import Fsdp1
+
+            found.append(Fsdp1(module))
+        if marks.partitioned_parameters(module):
+            from .zero3 import Zero3
+
+            found.append(Zero3(module))
+    return found
 
 
 def gathering_outside(leaves: Iterable[Any], inside: Iterable[ShardedModule]) -> list[ShardedModule]:
@@ -77,9 +94,11 @@ def gathering_outside(leaves: Iterable[Any], inside: Iterable[ShardedModule]) ->
     shard_ids = {id(leaf) for leaf in leaves if is_dtensor(leaf)}
     if not shard_ids:
         return []
+    from . import fsdp2
+
     known = {sharded.module for sharded in inside}
     outside: list[ShardedModule] = []
-    for module, parameters in fsdp2.all_managed():
+    for module, parameters in fsdp2.with_parameters(marks.fsdp2_modules()):
         if module not in known and any(id(shard) in shard_ids for _, shard in parameters):
             outside.append(fsdp2.Fsdp2(module))
     return outside
@@ -90,8 +109,13 @@ def shards_of_gathered() -> dict[int, Tensor | None]:
 
     This covers the whole process, since a tree may have such a parameter without the module that gathered it.
     """
+    modules = marks.fsdp2_modules()
+    if not modules:
+        return {}
+    from . import fsdp2
+
     shards: dict[int, Tensor | None] = {}
-    for _, parameters in fsdp2.all_managed():
+    for _, parameters in fsdp2.with_parameters(modules):
         shards |= fsdp2.by_gathered_id(parameters)
     return shards
 

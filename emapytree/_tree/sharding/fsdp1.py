@@ -4,41 +4,20 @@ A wrapper has a *handle*, unless it has no parameters of its own, and the handle
 shard of that holds a range of elements, possibly an empty one, of each original parameter.
 """
 
-import sys
 from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..._base.torch_private import without_subclasses
 from .flat import Range, stand_in
 from .interface import ShardedModule
-
-
-def is_flattened(tensor: Tensor) -> bool:
-    """Whether this is a flat parameter, or a parameter or view that stands for a part of one."""
-    with without_subclasses():
-        return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor._base, "_is_flat_param")
-
-
-def tensor_attributes(module: nn.Module) -> dict[str, Tensor]:
-    """Without `use_orig_params`, FSDP1 turns a module's parameters into plain attributes. They are among these."""
-    attributes = vars(module)
-    if attributes.get("_fsdp_use_orig_params", True):
-        return {}
-    return {key: value for key, value in attributes.items() if isinstance(value, Tensor)}
 
 
 class Fsdp1(ShardedModule):
     """One wrapper. Each parameter is read from the flat shard, whatever the model shows at the moment."""
 
     engine = "FSDP1"
-
-    @staticmethod
-    def manages(module: nn.Module) -> bool:
-        fsdp = sys.modules.get("torch.distributed.fsdp")
-        return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
 
     def shards(self, what: str) -> dict[int, Tensor | None]:
         try:

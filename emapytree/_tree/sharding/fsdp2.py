@@ -1,11 +1,10 @@
 """FSDP2, or `fully_shard`, which shards each parameter as a DTensor."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .interface import ShardedModule
 
@@ -17,10 +16,6 @@ class Fsdp2(ShardedModule):
     """A module given to `fully_shard`. A forward pass may leave gathered parameters in place of its DTensors."""
 
     engine = "FSDP2"
-
-    @staticmethod
-    def manages(module: nn.Module) -> bool:
-        return hasattr(type(module), "reshard") and hasattr(type(module), "_get_fsdp_state")
 
     def shards(self, what: str) -> dict[int, Tensor | None]:
         try:
@@ -43,10 +38,9 @@ def by_gathered_id(parameters: Parameters) -> dict[int, Tensor | None]:
     return {id(shown): shard for shown, shard in parameters if shown is not shard}
 
 
-def all_managed() -> Iterator[tuple[Any, Parameters]]:
-    """Each FSDP2 module in the process, with its parameters. No parameter leads back to the module that manages it."""
-    registry = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ())
-    for module in list(filter(Fsdp2.manages, registry)):
+def with_parameters(modules: list[Any]) -> Iterator[tuple[Any, Parameters]]:
+    """Each of these FSDP2 modules with its parameters."""
+    for module in modules:
         try:
             parameters = _parameters_of(module)
         except (AttributeError, AssertionError):

@@ -45,11 +45,6 @@ class ShardedModule(abc.ABC):
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
 
-    @staticmethod
-    @abc.abstractmethod
-    def manages(module: nn.Module) -> bool:
-        """Whether the engine has sharded parameters at this very module. Its submodules are asked in their turn."""
-
     @abc.abstractmethod
     def shards(self, what: str) -> dict[int, Tensor | None]:
         """By the id of each tensor that the model shows now, the leaf that has this rank's values.

@@ -9,24 +9,15 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..._base import torch_private
 from .flat import Range, stand_in
 from .interface import ShardedModule
+from .marks import partitioned_parameters
 
 # The releases of DeepSpeed whose attributes are known to mean what this file takes them to.
 OLDEST = (0, 16)
 NEWEST = (0, 20)
-
-
-def is_partitioned(tensor: Any) -> bool:
-    return hasattr(tensor, "ds_id")
-
-
-def _partitioned(module: nn.Module) -> list[Any]:
-    parameters, _, _ = torch_private.module_tables(module)
-    return list(filter(is_partitioned, parameters.values()))
 
 
 class Zero3(ShardedModule):
@@ -34,14 +25,10 @@ class Zero3(ShardedModule):
 
     engine = "DeepSpeed ZeRO-3"
 
-    @staticmethod
-    def manages(module: nn.Module) -> bool:
-        return bool(_partitioned(module))
-
     def shards(self, what: str) -> dict[int, Tensor | None]:
         _check_version(what)
         shards: dict[int, Tensor | None] = {}
-        for parameter in _partitioned(self.module):
+        for parameter in partitioned_parameters(self.module):
             if mode := _unknown_mode(parameter):
                 raise TypeError(
                     f"{what} is partitioned by DeepSpeed ZeRO-3 with {mode}, which is not supported. Do without "
@@ -51,7 +38,7 @@ class Zero3(ShardedModule):
         return shards
 
     def drop_gathered(self) -> None:
-        for parameter in _partitioned(self.module):
+        for parameter in partitioned_parameters(self.module):
             if parameter.ds_status.name == "NOT_AVAILABLE":  # It is not gathered.
                 continue
             if optimizer := getattr(parameter, "_z3_optimizer", None):
@@ -66,7 +53,7 @@ class Zero3(ShardedModule):
                 )
 
     def fingerprint(self) -> Hashable:
-        parameters = _partitioned(self.module)
+        parameters = partitioned_parameters(self.module)
         return tuple((parameter.ds_tensor.data_ptr(), parameter.requires_grad) for parameter in parameters)
 
 
