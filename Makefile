@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 HEAVY := $(CURDIR)/.venv/integrations
 VERSIONS := tests/integrations/versions
 
-.PHONY: test test-integrations test-versions test-simulated test-cuda test-oldest demo bench gpu lint notebooks
+.PHONY: test test-integrations test-versions test-simulated test-cuda test-oldest demo bench gpu lint docs notebooks
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
@@ -63,6 +63,10 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual as a site, in site/. Any warning, such as a dead link, is an error.
+docs: .venv/dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # Refresh the outputs that are stored in the notebooks.
 notebooks: .venv/dev

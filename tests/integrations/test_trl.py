@@ -1,16 +1,25 @@
 """TRL's trainers replace the model's forward with a function that closes over the old one."""
 
+import re
+from unittest import mock
+
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    DefaultFlowCallback,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+    TrainerCallback,
+)
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from emapytree.huggingface import EMACallback
 
-from helpers import copied, same
+from helpers import ROOT, Reference, close, copied, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
 WORDS = "<pad> <eos> <unk> the mean of last few weights is better worse".split()  # noqa: SIM905
@@ -71,3 +80,21 @@ def test_the_average_of_a_lora_run_generates_merges_and_saves(kind, trainable_on
     same(model, before)
     unpatched.load_state_dict(before)
     assert not torch.allclose(generated(unpatched)[0], expected[0], atol=1e-3)
+
+
+def test_the_recipe_for_a_reference_policy_makes_it_trail_the_policy(tmp_path):
+    class Recorder(TrainerCallback, Reference):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            self.update(model)
+
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", "bf16": False}
+    given = {"model": base(), "ref_model": base(), "tokenizer": tokenizer()}
+    given["args"] = DPOConfig(str(tmp_path), max_steps=6, learning_rate=0.05, **quiet)
+    given["pairs"] = Dataset.from_list([TRAINERS["dpo"][2]] * 8)
+    (recipe,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs" / "recipes.md").read_text(), re.DOTALL | re.MULTILINE)
+    reference = Recorder(0.99)
+    with mock.patch("transformers.trainer.DEFAULT_CALLBACKS", [DefaultFlowCallback, reference]):
+        exec(recipe, given)
+    assert given["trainer"].ref_model is given["ref_model"] and reference.count == 6
+    close(given["ref_model"], reference.values)
+    assert not torch.allclose(given["ref_model"].lm_head.weight, base().lm_head.weight)
