@@ -14,10 +14,11 @@ import gc
 import io
 import logging
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -71,6 +72,9 @@ def parts(value: Any) -> list[Any]:
         return [*_own_parts(value), *_globals_read_by(value).values()]
     if kind is _WithGlobals:
         return [*_own_parts(value.function), value.replaced]
+    if kind is GeneratorType and sys.version_info < (3, 11):
+        # There a generator keeps its variables in a frame, and the search does not enter frames.
+        return list(value.gi_frame.f_locals.values()) if value.gi_frame else []
     if kind is weakref.ref:
         return [value()]
     if kind in weakref.ProxyTypes:
