@@ -82,9 +82,8 @@ def _jax_node(value: Any) -> Node | None:
     if hasattr(tree_util, "is_tree_node") and not tree_util.is_tree_node(type(value)):
         return None  # Flattening an iterable that is not registered would draw a warning.
 
-    # JAX asks about the value itself first. Calling everything after that a leaf opens exactly one level.
-    answers = iter([False])
-    entries, structure = tree_util.tree_flatten_with_path(value, is_leaf=lambda _: next(answers, True))
+    # Calling everything else a leaf opens exactly one level.
+    entries, structure = tree_util.tree_flatten_with_path(value, is_leaf=lambda part: part is not value)
     if structure.node_data() is None:
         return None
     keys = [_plain_key(path[0]) for path, _ in entries]
