@@ -117,6 +117,7 @@ class Dropping(nnx.Module):
         return self.dropout(self.norm(self.linear(x)))
 
 
+@pytest.mark.since("flax", "0.11", "does not register a module as a pytree")
 def test_a_flax_view_is_in_eval_mode_and_keeps_the_mode_that_it_is_given():
     model, x = Dropping(), jnp.linspace(-1, 1, 12).reshape(4, 3)
     ema = started(model)
@@ -141,6 +142,7 @@ def llama(**options):
     return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, initializer_range=0.5, **options))
 
 
+@pytest.mark.since("transformers", "5", "loads every model in float32")
 def test_a_half_precision_export_computes_what_it_does_once_saved_and_loaded(tmp_path):
     exported, tokens = started(llama()).export("bfloat16"), torch.randint(8, (1, 500))
     exported.save_pretrained(tmp_path)

@@ -411,6 +411,7 @@ def test_the_states_of_the_stand_ins():
     torch.testing.assert_close(list(extract(second.state_dict(), model).values()), list(second.shadow_params))
 
 
+@pytest.mark.since("lightning", "2.6", "has no WeightAveraging")
 def test_lightnings_own_weight_averaging(tmp_path):
     theirs = pl.callbacks.EMAWeightAveraging(decay=0.5)
     saver = pl.callbacks.ModelCheckpoint(tmp_path, "last")

@@ -130,6 +130,7 @@ def test_scan_and_vmap():
 
 
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.since("jax", "0.7", "spells meshes differently")
 def test_sharding_is_kept(axis_type):
     mesh = jax.make_mesh((4,), ("x",), (getattr(jax.sharding.AxisType, axis_type),))
     sharding = jax.NamedSharding(mesh, jax.P("x"))
@@ -144,6 +145,7 @@ def test_sharding_is_kept(axis_type):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.since("orbax-checkpoint", "0.6", "has another interface")
 def test_an_orbax_round_trip(dtype, tmp_path):
     tree = jax.tree.map(lambda x: x.astype(dtype), linen())
     state = HALF(HALF(init(tree), tree), jax.tree.map(jnp.exp, tree))

@@ -123,7 +123,7 @@ def test_what_cannot_work_says_what_to_use():
             call()
     with refused(ema, TypeError, r"'w' is a traced value.*functional"):
         jax.jit(ema.update)(ema.pytree)
-    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.sharding.PartitionSpec("x"))
     with refused(ema, ValueError, r"'w' is sharded over 4 devices.*functional"):
         ema.update(jax.device_put(ema.pytree, sharding))
     with pytest.raises(ValueError, match="in place"):
@@ -153,6 +153,7 @@ def test_a_flax_model_trains_averages_and_resumes():
     assert loss(ema.ema_pytree) < 0.01 * loss(linen())
 
 
+@pytest.mark.since("flax", "0.11", "does not register a module as a pytree")
 def test_what_is_written_to_a_flax_view_reaches_the_average():
     model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0)))
     ema = started(model)
@@ -165,6 +166,7 @@ def test_what_is_written_to_a_flax_view_reaches_the_average():
     assert exported.layers[1].mean[...].tolist() == [5, 5] != model.layers[1].mean[...].tolist()
 
 
+@pytest.mark.since("flax", "0.12", "has no SpectralNorm")
 def test_flaxs_singular_vectors_are_copied():
     old = flax.linen.SpectralNorm(flax.linen.Dense(2)).init(jax.random.key(0), jnp.ones(2), update_stats=True)
     new = nnx.SpectralNorm(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))

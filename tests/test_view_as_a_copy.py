@@ -241,6 +241,7 @@ def test_a_swap_of_a_frozen_base_keeps_the_class_of_its_input_and_leaves_no_trac
     assert set(vars(model.encoder)) == attributes
 
 
+@pytest.mark.since("torch", "2.7", "cannot compile its encoder with a padding mask into one graph")
 def test_a_frozen_encoder_that_is_shared_is_not_copied_and_compiles():
     model, run = build("frozen padded encoder")
     ema = started(model, trainable_only=True)
