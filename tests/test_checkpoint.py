@@ -77,6 +77,7 @@ def test_paths_that_differ_only_in_separators_get_different_keys():
         (lambda state: {**state, "average/3/bias": torch.ones(2).long()}, "dtype"),
         (lambda state: {**state, "average/3/bias": torch.ones(2, device="meta")}, "dense"),
         (lambda state: {**state, "step": torch.tensor(-1)}, "'step'"),
+        (lambda state: {**state, "applied_at": state["step"] + 1}, "'applied_at' is past its 'step'"),
         (lambda state: {**state, "settings": torch.tensor([255], dtype=torch.uint8)}, "'settings'"),
         (lambda state: {key: value.half() for key, value in state.items()}, "without casting"),
     ],

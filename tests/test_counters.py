@@ -95,7 +95,16 @@ def test_a_decay_may_be_a_number_or_come_with_the_update():
     assert functional.average(state) == 0.25
 
 
-def test_a_users_schedule_sees_all_three_counts():
+@pytest.mark.parametrize(
+    ("warm_up", "every", "steps", "counts"),
+    [
+        (2, 3, 10, [(2, 2, 1), (5, 3, 2), (8, 3, 3)]),
+        # Here the last step of the warm-up is an applied one, which the schedule must neither see nor count.
+        (4, 3, 10, [(3, 3, 1), (6, 3, 2)]),
+        (2, 1, 4, [(1, 1, 1), (2, 1, 2)]),
+    ],
+)
+def test_a_users_schedule_sees_all_three_counts(warm_up, every, steps, counts):
     seen = []
 
     class Spy(Schedule):
@@ -103,8 +112,17 @@ def test_a_users_schedule_sees_all_three_counts():
             seen.append((t, n, u))
             return 0.5
 
-    run(EMAPytree(net(), schedule=Spy(), update_after_step=2, update_every=3), 10)
-    assert seen == [(2, 2, 1), (5, 3, 2), (8, 3, 3)]
+    run(EMAPytree(net(), schedule=Spy(), update_after_step=warm_up, update_every=every), steps)
+    assert seen == counts
+
+
+def test_the_last_step_of_the_warm_up_copies_and_the_next_averages():
+    ema = EMAPytree(torch.zeros(1), schedule=0.5, update_after_step=3)
+    found = []
+    for value in (2.0, 4.0, 8.0, 16.0):
+        ema.update(torch.tensor([value]))
+        found.append(ema().item())
+    assert found == [2, 4, 8, 12]
 
 
 def test_the_linear_ramp():

@@ -81,6 +81,22 @@ def test_a_teacher_keeps_its_own_batch_norm_statistics():
     assert torch.equal(ema.weights()["1.running_mean"], statistics)
 
 
+class Redrawing(nn.Linear):
+    """Draws new noise at each change of mode, as a noisy layer of a Q-network may."""
+
+    def train(self, mode=True):
+        self.noise = torch.rand(()).item()
+        return super().train(mode)
+
+
+def test_switching_a_layers_mode_takes_no_random_number_from_training():
+    ema = started(nn.Sequential(Redrawing(3, 2)))
+    before = torch.get_rng_state()
+    ema(X)
+    ema.update()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_a_backward_pass_through_an_outdated_view_is_refused():
     ema = started(nn.Linear(3, 3))
     loss = ema(X.clone().requires_grad_()).sum()
