@@ -1,11 +1,15 @@
 """`Engine`: the one owner of an average's state. Start reading here, with `Engine.update`.
 
-Four terms recur throughout the package:
+These terms recur throughout the package:
 
 - The *live tree* is what the user trains. A *walk* of it gives each leaf a path.
 - The *store* holds the averages, found by path.
 - A *plan* pairs the live leaves with their averages, as one *pass* of kernels. It is kept while the tree is unchanged.
 - The *view* is the averaged model that users call. It is derived from the store, and built on first use.
+- A *mirror* is the view's copy of an average in another dtype, as for a bfloat16 model. The pass writes it too.
+
+An update goes from `update` through `apply` to `move`, and the arithmetic is in `Pass.run`. A read of the view is
+`averaged_tree`. The view's tensors are the store's own memory or mirrors of it, so a read seldom copies a weight.
 """
 
 import contextlib
@@ -44,8 +48,8 @@ BROKEN_TREE = (TypeError, ValueError, RuntimeError)
 class Engine:
     """Owns the live tree, the settings, the store and the clock, and the plan, view and runner derived from them.
 
-    Nothing else invalidates a plan or refreshes a view. Outside `update`, the store is reached through the two
-    gates, `reading` and `rewriting`.
+    Nothing else invalidates a plan or refreshes a view. An update and a read of the view reach the store through
+    `current_plan`, and all else through the two gates, `reading` and `rewriting`.
     """
 
     def __init__(self, live: Any, store: Store, schedules: Sequence[Callable[[int], float]]) -> None:
@@ -63,6 +67,7 @@ class Engine:
 
     def _start_derived(self) -> None:
         self.plan: Plan | None = None
+        # `NoView` does nothing. It stands in until the first read builds a `View`, and again if that one is given up.
         self.view = SuppliedView(self.store) if isinstance(self.store, SuppliedStore) else NoView()
         self.notices = notices.Notices()
         self.before_tracing = compiled.preparation(weakref.ref(self))
@@ -104,7 +109,7 @@ class Engine:
             self.apply(live, step, decay)
         else:
             self.clock.count(step)
-        self.live = live
+        self.live = live  # This comes last, so that a tree that was refused does not become the live one.
 
     def apply(self, live: Any, step: int, decay: float | None = None) -> None:
         """The whole of one update: find how far to move, pair the leaves with their averages, move, and count."""
@@ -113,16 +118,16 @@ class Engine:
         mean_step = self._mean_step_after(step, rates[0], decay)
         plan = self._plan_for_update(live)
         has_moved = self.move(plan, rates, count=lambda: self.clock.count(step, tick, mean_step))
-        if not has_moved:
+        if not has_moved:  # `on_nonfinite` had it skipped, so it counts like a step that was not due.
             self.track_mean_step()
             self.clock.count(step)
 
     def _rates(self, tick: Tick, decay: float | None) -> list[float]:
         """`1 - decay` for each schedule. A rate of 1 is a copy, as in the first update and during the warm-up."""
         if tick.t <= 0 or not self.clock.initted:
-            self.notices.copying(self.update_after_step)
+            self.notices.if_copy_overwrites(self.update_after_step)
             return [1.0] * len(self.schedules)
-        if decay is not None:
+        if decay is not None:  # Only `EMAPytree` takes a decay, and it has one schedule.
             return [1 - decay]
         return [_rate(schedule, *tick) for schedule in self.schedules]
 
@@ -138,7 +143,7 @@ class Engine:
             work = plan.work(self.view.mirrors)
             if self._is_stopped_by_nonfinite(plan, work):
                 return False
-            if plan.gathering:
+            if plan.gathering:  # FSDP and ZeRO may need their shards made current before those are read.
                 sharding.before_update(plan.gathering)
             self.view.before_update(self.clock.initted)
             whole.run_and_count(self.runner, work, rates, self.view, self.clock, count)
@@ -150,17 +155,18 @@ class Engine:
                 plan.release()
 
     def _is_stopped_by_nonfinite(self, plan: Plan, work: Pass) -> bool:
+        """Carry out `on_nonfinite`: False to go on, True to skip, or an error. _module.py lists the valid policies."""
         if self.on_nonfinite == "propagate":
             return False
         where = plan.find_nonfinite(work)
         if where:
-            notices.nonfinite(where, self.on_nonfinite)
+            notices.raise_or_warn_of_nonfinite(where, self.on_nonfinite)
         return bool(where)
 
     def prepare_to_write(self, action: str) -> None:
         """What even a skipped step must do: refuse in a swap or a capture, read the counters, raise a late error."""
         self._refuse_in_swap_or_capture(action)
-        if self.clock.handed_out:
+        if self.clock.handed_out:  # The tensors of `ema.step` or `state_dict()` may have been written in place.
             self.read_back_counters()
             self.clock.handed_out.clear()
             self.store.copies_handed_out = []
@@ -175,14 +181,14 @@ class Engine:
     # Keeping a plan that fits the live tree.
 
     def current_plan(self, live: Any, may_drop: bool = False) -> Plan:
-        """A valid plan of the live tree, or of its successor, with no update in flight and the view linked.
+        """A valid plan of `live`, which is or is about to be the live tree. The store and the view follow that tree.
 
         It takes the first of three roads that is open: the tree is unchanged, it has other leaves of the same form,
         or it is planned anew. Only with `may_drop` does `on_change="adapt"` let go of averages, since a mere read
         must lose nothing.
         """
         self.runner.wait()
-        self.view = self.view.checked()
+        self.view = self.view.checked()  # This gives `NoView` if the user has altered the view past repair.
         plan = self.plan
         if plan is not None and plan.tree is live and plan.is_valid():
             return plan
@@ -217,7 +223,10 @@ class Engine:
         return not lost
 
     def _plan_for_update(self, live: Any) -> Plan:
-        """`current_plan`, with a look at the two changes that leave a tree's form as it is: thawing and merging."""
+        """`current_plan`, with a look at the two changes that leave a tree's form as it is.
+
+        A frozen parameter *thaws* when it comes to need gradients. An adapter is *merged* when added into its weight.
+        """
         plan = self.current_plan(live, may_drop=True)
         if plan.frozen and plan.has_thawed():
             plan = self._answer_thawing(plan)
@@ -331,13 +340,13 @@ class Engine:
         if type(self.view) is SuppliedView:  # The user's own tree is the store, so there is nothing to derive.
             self.runner.wait()
         else:
-            plan = self.current_plan(self.live)
+            plan = self.current_plan(self.live)  # A view that exists is checked here, and follows the live tree.
             if plan.adapters:
                 plan.refuse_if_merged()
             if type(self.view) is NoView:
                 graphs.refuse_first_view()
                 self.view = View(self, self.store, plan.walk)
-        if not self.clock.initted:
+        if not self.clock.initted:  # The first update copies, and warns if that overwrites what was put in the view.
             self.view.note_first_values(self.store)
         return self.view.current(self)
 

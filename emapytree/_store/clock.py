@@ -1,4 +1,4 @@
-"""The counters of an average. Only `Clock.count` moves them forward."""
+"""The counters of an average. An update moves them with `Clock.count`, except `passes`: see _update/whole.py."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -43,15 +43,15 @@ class Clock:
     mean_step: float | None = None  # None while it follows from the settings. See lag.py.
 
     def is_due(self, update_every: int) -> bool:
-        """Whether the next step is one that is applied."""
+        """Whether the next step is applied. Those are 1, 1 + update_every and so on, and a first update at any step."""
         return not self.initted or self.step % update_every == 0
 
     def tick(self, step: int, warm_up: int) -> Tick:
-        """The counts for an update at this step."""
+        """The counts for an update at this step, which is numbered from 1. The warm-up is steps 1 to `warm_up`."""
         t = step - warm_up
         if t <= 0:
             return Tick(t, 0, 0)
-        if step == self.applied_at:  # The caller asks about the update that was just made.
+        if step == self.applied_at:  # `get_current_decay` asks about the update that was just made.
             return Tick(t, max(1, min(self.gap, t)), max(1, self.updates))
         return Tick(t, min(step - self.applied_at, t), self.updates + 1)
 

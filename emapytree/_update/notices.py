@@ -63,7 +63,7 @@ class Notices:
             f"compare=True."
         )
 
-    def copying(self, warm_up: int) -> None:
+    def if_copy_overwrites(self, warm_up: int) -> None:
         """An update is about to copy. Warn if that overwrites weights that the user has just put into the average."""
         if self.holds_given_weights:
             self.holds_given_weights = False
@@ -91,8 +91,8 @@ class Notices:
             )
 
 
-def nonfinite(where: str, policy: str) -> None:
-    """Raise or warn, as `on_nonfinite` asks."""
+def raise_or_warn_of_nonfinite(where: str, policy: str) -> None:
+    """Raise for the policy "raise". For any other, say that the update is skipped, which the engine then does."""
     cause = f"{where} has a NaN or an infinity that its average does not"
     if policy == "raise":
         raise FloatingPointError(f"{cause}. The average is unchanged. Restore the weights, or use on_nonfinite='skip'.")
