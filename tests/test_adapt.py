@@ -179,3 +179,23 @@ def test_a_run_that_has_thawed_a_layer_resumes_in_a_model_thawed_alike():
     run(first, 3)
     second.load_state_dict(first.state_dict())
     same(second.weights(), first.weights())
+
+
+def test_a_parameter_that_is_frozen_during_the_run_keeps_its_average():
+    model = net()
+    ema = started(model, trainable_only=True)
+    run(ema, 2)
+    before = ema.weights()
+    model[0].requires_grad_(False)
+    ema.adapt()
+    same(ema.weights(), before)
+
+
+def test_each_stage_of_gradual_thawing_draws_its_own_warning():
+    model = net().requires_grad_(False)
+    ema = started(model, trainable_only=True)
+    for layer in (3, 0):
+        model[layer].requires_grad_()
+        with pytest.warns(UserWarning, match=rf"'{layer}\.weight' now require gradients"):
+            ema.update()
+        ema.adapt()

@@ -145,3 +145,23 @@ def test_moving_a_parent_moves_the_store_unless_it_has_a_device():
     nn.Sequential(moved, pinned).to("meta", torch.bfloat16)
     found = [ema.state_dict()["average/0/weight"] for ema in (moved, pinned)]
     assert [(tensor.device.type, tensor.dtype) for tensor in found] == [("meta", torch.float32), ("cpu", torch.float32)]
+
+
+def test_a_checkpoint_with_more_digits_than_the_average_keeps_draws_a_warning():
+    with pytest.warns(UserWarning, match=r"float64 in the checkpoint, but torch\.float32 here"):
+        started(net()).load_state_dict(started(net().double()).state_dict())
+
+
+def test_a_change_at_the_end_of_a_long_setting_is_reported():
+    path = "layer" * 50
+    ema, saved = (started({path: torch.ones(1), "w": torch.ones(1)}, rules={path: rule}) for rule in ("copy", "keep"))
+    with pytest.warns(UserWarning, match="rules is"):
+        ema.load_state_dict(saved.state_dict())
+
+
+def test_a_float64_average_keeps_its_digits_when_the_model_is_cast_down():
+    model = net().double()
+    ema = started(model)
+    model.float()
+    ema.update()
+    assert ema.state_dict()["average/0/weight"].dtype == torch.float64

@@ -192,3 +192,61 @@ def test_given_weights_that_the_warm_up_overwrites_draw_a_warning(method):
     getattr(ema, method)(net().state_dict())
     with pytest.warns(UserWarning, match="overwritten.*update_after_step=0"):
         ema.update()
+
+
+def test_a_load_ends_the_warning_about_given_weights():
+    ema, saved = EMAPytree(net()), EMAPytree(net())
+    saved.update()
+    ema.reset(net().state_dict())
+    ema.load_state_dict(saved.state_dict())
+    run(ema, 10)  # A warning would fail the test.
+    assert ema.step == 11
+
+
+def test_a_tree_that_comes_with_a_step_that_is_not_due_becomes_the_live_one():
+    ema = started(torch.zeros(1), update_every=2)
+    ema.update(torch.tensor([8.0]))
+    ema.update()
+    assert ema().item() == 4
+
+
+def test_an_update_that_is_skipped_for_a_nan_counts_as_a_step():
+    ema = started(torch.zeros(1), on_nonfinite="skip")
+    with pytest.warns(UserWarning, match="skipped"):
+        ema.update(torch.tensor([torch.nan]))
+    assert (ema.step, ema().item()) == (2, 0)
+
+
+def test_averaging_begins_with_the_last_copy_of_the_warm_up():
+    ema = EMAPytree(net(), update_after_step=3, update_every=1)
+    found = []
+    for _ in range(4):
+        ema.update()
+        found.append(ema.is_averaging)
+    assert found == [False, False, True, True]
+
+
+def test_the_first_update_copies_even_at_a_step_that_is_not_due():
+    ema = EMAPytree(torch.zeros(1), schedule=0.5, update_every=10)
+    ema.step = 5
+    ema.update(torch.tensor([8.0]))
+    assert ema().item() == 8
+
+
+def test_an_assigned_step_goes_on_like_a_run_that_got_there():
+    whole, assigned = (EMAPytree(torch.zeros(1), schedule=schedules.HalfLife(5), update_every=3) for _ in range(2))
+    for _ in range(5):
+        whole.update()
+    assigned.update()
+    assigned.step = 5
+    for ema in (whole, assigned):
+        ema.update(torch.ones(1))
+        ema.update()
+        assert ema().item() == pytest.approx(1 - 0.5 ** (3 / 5))
+
+
+def test_a_state_that_is_filled_in_place_is_taken_even_if_no_counter_changes():
+    ema, saved = (started(nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)) for _ in range(2))
+    for key, tensor in ema.state_dict().items():
+        tensor.copy_(saved.state_dict()[key])
+    same(ema.weights(), saved.weights())

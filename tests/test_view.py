@@ -137,3 +137,23 @@ def test_a_module_that_cannot_be_copied_does_everything_but_the_view():
 def test_the_view_can_be_pickled(overlap):
     ema = started(net(), overlap=overlap)
     assert torch.equal(pickle.loads(pickle.dumps(ema.ema_pytree))(X), ema(X))
+
+
+def test_the_view_keeps_its_mode_when_a_live_layer_is_replaced():
+    model = net()
+    ema = started(model)
+    view = ema.ema_pytree
+    view[1].train()
+    model[2] = nn.Tanh()
+    ema.update()
+    assert [layer.training for layer in view] == [False, True, False, False]
+
+
+def test_an_edit_of_a_cast_view_outlasts_a_cast_of_the_model():
+    model = nn.Linear(1, 1).bfloat16()
+    nn.init.zeros_(model.weight)
+    ema = started(model)
+    ema.ema_pytree.weight.fill_(8)
+    model.float()
+    ema.update()
+    assert ema.weights()["weight"].item() == 4
