@@ -15,7 +15,8 @@ from emapytree import EMAPytree
 from emapytree.schedules import Constant
 
 ROOT = Path(__file__).parent.parent
-FIXTURES = ROOT / "tests" / "fixtures"
+TESTS = ROOT / "tests"
+FIXTURES = TESTS / "fixtures"
 # For tests of the arithmetic, whose runs are far too short for their decays.
 may_lag = pytest.mark.filterwarnings("ignore:emapytree. the average (will )?lag")
 
@@ -89,12 +90,22 @@ def refused(ema, error, match):
     same(ema, before)
 
 
-def python(code, *arguments, timeout=240, **environment):
-    """Run code in a fresh process, and return what it printed."""
-    # What is already on the path stays there, so that the process finds the same versions of packages.
-    folders = filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+def run_script(name, *arguments, **options):
+    """Run a file of tests/scripts in a fresh process, and return what it printed."""
+    return _run_python([TESTS / "scripts" / f"{name}.py", *arguments], **options)
+
+
+def python(code, *arguments, **options):
+    """Like `run_script`, for a line or two of code. Anything longer goes in a file, where the linter sees it."""
+    return _run_python(["-c", code, *arguments], **options)
+
+
+def _run_python(arguments, timeout=240, **environment):
+    # The process can import the same test modules as this one, and finds the same versions of packages.
+    test_folders = [folder for folder in sys.path if TESTS in Path(folder).parents]
+    folders = filter(None, [str(ROOT), str(TESTS), *test_folders, os.environ.get("PYTHONPATH")])
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(folders), **environment}
-    command = [sys.executable, "-c", code, *map(str, arguments)]
+    command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
     assert result.returncode == 0, result.stderr[-4000:]
     return result.stdout.strip()

@@ -20,7 +20,7 @@ from transformers import GPT2LMHeadModel
 from emapytree import EMAPytree, schedules
 from emapytree.checkpoints import average, extract
 
-from helpers import close, copied, net, python, run, same, shift
+from helpers import close, copied, net, run, run_script, same, shift
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
 
@@ -443,20 +443,7 @@ def test_adapter_folders(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded torch")
 def test_distributed_checkpoints_of_two_ranks(tmp_path):
-    code = """
-import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp, os
-from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-rank = int(os.fork() == 0)
-dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=rank, world_size=2)
-mesh = init_device_mesh("cpu", (2,))
-for dim in (0, 1):
-    whole = {"w": torch.arange(35.0).view(5, 7) * (dim + 1), "row": torch.ones(1, 3) * dim}
-    state = {key: distribute_tensor(value, mesh, [Shard(dim)]) for key, value in whole.items()}
-    dcp.save({"app": {"model": state}}, checkpoint_id=f"{sys.argv[1]}/{dim}")
-dist.destroy_process_group()
-os._exit(0 if rank else os.waitstatus_to_exitcode(os.wait()[1]))
-"""
-    python(code, tmp_path)
+    run_script("save_on_two_ranks", tmp_path)
     expected = {"w": torch.arange(35.0).view(5, 7) * 1.5, "row": torch.full((1, 3), 0.5)}
     same(average([tmp_path / "0", tmp_path / "1"]), expected)
 
@@ -464,18 +451,9 @@ os._exit(0 if rank else os.waitstatus_to_exitcode(os.wait()[1]))
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_memory_stays_at_a_few_tensors(tmp_path):
     paths = written(tmp_path, [{str(index): torch.ones(2**20) for index in range(16)}] * 2, "safetensors")
-    code = """
-import sys, pathlib, torch
-from emapytree.checkpoints import average
-def read(field):
-    return int(pathlib.Path("/proc/self/status").read_text().split(field)[1].split()[0]) / 1024
-average([{"w": torch.ones(2)}] * 2, out=sys.argv[1])
-pathlib.Path("/proc/self/clear_refs").write_text("5")
-before = read("VmRSS:")
-average(sys.argv[2:] * 3, out=sys.argv[1], overwrite=True)
-print(read("VmHWM:") - before)
-"""
-    assert float(python(code, tmp_path / "mean.safetensors", *paths, OMP_NUM_THREADS="1")) < 24
+    assert (
+        float(run_script("average_and_measure_memory", tmp_path / "mean.safetensors", *paths, OMP_NUM_THREADS="1")) < 24
+    )
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -489,28 +467,13 @@ def test_parameters_and_transposed_tensors_in_any_grad_mode(tmp_path, mode):
 
 
 def test_a_job_may_outlast_the_main_thread(tmp_path):
-    code = """
-import atexit, sys, torch
-from emapytree.checkpoints import average
-torch.set_num_threads(2)
-average([{"w": torch.ones(2)}])
-atexit.register(average, [{"w": torch.full((2**21,), x)} for x in (1.0, 3.0)], out=sys.argv[1])
-"""
-    python(code, tmp_path / "mean.safetensors")
+    run_script("average_at_exit", tmp_path / "mean.safetensors")
     assert (load_file(tmp_path / "mean.safetensors")["w"] == 2).all()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
 def test_a_disk_that_fills_up_is_reported_for_each_kind_of_out(tmp_path):
-    code = """
-import resource, sys, pytest, torch
-from emapytree.checkpoints import average
-resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))
-for name in ("mean.pt", "mean.safetensors", "mean"):
-    with pytest.raises(OSError, match="Could not write.*File too large"):
-        average([{"w": torch.ones(2**21)}] * 2, out=f"{sys.argv[1]}/{name}")
-"""
-    python(code, tmp_path)
+    run_script("average_onto_a_full_disk", tmp_path)
     assert not list(tmp_path.iterdir())
 
 

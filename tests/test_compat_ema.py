@@ -18,7 +18,7 @@ from torch import nn
 from emapytree import EMAPytree
 from emapytree.compat import EMA
 
-from helpers import Reference, close, copied, interrupted, net, python, same, shift
+from helpers import Reference, close, copied, interrupted, net, python, run_script, same, shift
 
 CONSTANT = {"beta": 0.5, "min_value": 0.5, "update_after_step": 0, "update_every": 1}
 NAMES = st.sets(st.sampled_from(["0.weight", "0.bias", "1.running_mean", "3.bias", "unknown"]), max_size=2)
@@ -259,33 +259,7 @@ def test_a_scripted_model(dtype):
 
 
 def test_ddp_and_accelerate(tmp_path):
-    code = """
-import sys, torch, accelerate, ema_pytorch
-from emapytree.compat import EMA
-from helpers import close, copied, net, same
-accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
-torch.distributed.init_process_group("gloo", init_method=f"file://{sys.argv[1]}/group", rank=0, world_size=1)
-model = net()
-del model[1]
-ddp = torch.nn.parallel.DistributedDataParallel(model)
-ours, theirs = (kind(ddp, update_after_step=0, update_every=1) for kind in (EMA, ema_pytorch.EMA))
-ddp, optimizer, ours = accelerator.prepare(ddp, torch.optim.SGD(model.parameters(), 0.1), ours)
-ours.add_to_optimizer_post_step_hook(optimizer)
-def train():
-    for _ in range(4):
-        accelerator.backward(ddp(torch.randn(4, 3)).square().mean())
-        optimizer.step(), optimizer.zero_grad(), theirs.update()
-train()
-close(ours, theirs)
-torch.testing.assert_close(ours(torch.ones(3)), theirs(torch.ones(3)))
-accelerator.save_state(sys.argv[1])
-saved = copied(ours)
-train()
-accelerator.load_state(sys.argv[1])
-same(ours, saved)
-print(int(ours.step))
-"""
-    assert python(code, tmp_path).endswith("4")
+    assert run_script("ema_under_accelerate", tmp_path).endswith("4")
 
 
 def test_methods_are_forwarded_and_lazy_models_resume():

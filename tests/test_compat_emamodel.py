@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from emapytree.compat import EMAModel
 
-from helpers import Reference, copied, interrupted, net, python, same, shift
+from helpers import Reference, copied, interrupted, net, run_script, same, shift
 
 ARGUMENTS = st.fixed_dictionaries(
     {},
@@ -222,26 +222,7 @@ def test_saving_leaves_the_random_numbers_alone(tmp_path):
 
 
 def test_accelerate_prepares_saves_and_loads_it(tmp_path):
-    code = """
-import copy, sys, torch, accelerate
-from emapytree.compat import EMAModel
-from helpers import net, shift
-accelerator = accelerate.Accelerator(cpu=True)
-model, ema = accelerator.prepare(net(), EMAModel(net().parameters()))
-accelerator.register_for_checkpointing(ema)
-ema.to(accelerator.device)
-def train():
-    for _ in range(3):
-        shift(model, 1.0), ema.step(model.parameters())
-    return copy.deepcopy(ema.state_dict())
-train()
-accelerator.save_state(sys.argv[1])
-expected = train()
-accelerator.load_state(sys.argv[1])
-torch.testing.assert_close(train(), expected, rtol=0, atol=0)
-print(ema.optimization_step)
-"""
-    assert python(code, tmp_path).endswith("6")
+    assert run_script("emamodel_under_accelerate", tmp_path).endswith("6")
 
 
 @pytest.mark.parametrize(("is_new", "stride"), [(False, 2), (True, 97)])

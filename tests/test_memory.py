@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from emapytree import EMAOptimizer, EMAPytree, PostHocEMA, functional
 
-from helpers import net, python, run, started, without_garbage_collector
+from helpers import net, run, run_script, started, without_garbage_collector
 from layers import Merging, X, around, step
 
 
@@ -99,20 +99,4 @@ def test_old_trees_are_not_kept(make, options):
 @pytest.mark.parametrize("kernel", ["numba"], indirect=True)
 def test_a_backend_without_addresses_is_not_taken_to_share_memory(kernel):
     """The lazy backend can be set up only once in a process, and its pointers are all 0."""
-    code = """
-import warnings, pytest, torch, torch._lazy.ts_backend
-from emapytree import EMAPytree
-
-torch._lazy.ts_backend.init()
-warnings.filterwarnings("error", "emapytree")
-for supplied in (None, {key: torch.zeros(4).to("lazy") for key in "ab"}):
-    tree = {"a": torch.zeros(4).to("lazy"), "b": torch.ones(4).to("lazy")}
-    ema = EMAPytree(tree, supplied, schedule=0.5)
-    ema.update()
-    tree["a"] += 4
-    ema.update()
-    print([value.cpu()[0].item() for value in ema.weights().values()])
-with pytest.raises(ValueError, match="shares memory"):
-    EMAPytree(tree, {key: value.detach() for key, value in tree.items()})
-"""
-    assert python(code).splitlines() == ["[2.0, 1.0]"] * 2
+    assert run_script("average_lazy_tensors").splitlines() == ["[2.0, 1.0]"] * 2

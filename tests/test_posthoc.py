@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from emapytree import EMAPytree, PostHocEMA, plot, posthoc
 from emapytree.schedules import Constant, PowerFunction, Uniform
 
-from helpers import FIXTURES, close, copied, net, python, refused, run, same, shift
+from helpers import FIXTURES, close, copied, net, python, refused, run, run_script, same, shift
 
 WALK = torch.randn(4000, 2000, generator=torch.Generator().manual_seed(0)).cumsum(0)
 
@@ -224,13 +224,7 @@ def test_a_full_disk_loses_nothing_and_can_be_retried(tmp_path, monkeypatch):
 
 
 def test_a_kill_during_a_write_loses_nothing(tmp_path):
-    code = """
-import os, sys, test_posthoc
-tracker = test_posthoc.tracked(sys.argv[1], 29, 1.0)
-os.fsync = lambda file: (os.ftruncate(file, 20), os._exit(0))
-tracker.update()
-"""
-    python(code, tmp_path)
+    run_script("die_during_a_snapshot", tmp_path)
     assert len(list(tmp_path.iterdir())) == 3
     assert posthoc.synthesize(tmp_path, 0.1).step == 20
 

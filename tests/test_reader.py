@@ -21,7 +21,7 @@ from test_huggingface import gpt
 
 from emapytree.checkpoints import _mean, average, extract
 
-from helpers import python, same, without_garbage_collector
+from helpers import run_script, same, without_garbage_collector
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
 STATE = {"a": torch.arange(6.0).view(2, 3), "b": torch.arange(300.0).bfloat16()}
@@ -231,15 +231,7 @@ def test_a_result_does_not_depend_on_its_source_afterwards(tmp_path, save):
 @pytest.mark.parametrize("save", [torch.save, save_file])
 def test_a_source_that_is_larger_than_the_memory_is_streamed(tmp_path, save):
     save({str(index): torch.full((2**22,), index, dtype=torch.half) for index in range(20)}, tmp_path / "large")
-    code = """
-import pathlib, resource, sys, torch
-from emapytree.checkpoints import average
-average([{"w": torch.ones(2**19)}] * 2, out=sys.argv[2])
-used = int(pathlib.Path("/proc/self/status").read_text().split("VmData:")[1].split()[0]) * 1024
-resource.setrlimit(resource.RLIMIT_DATA, (used + 100 * 2**20,) * 2)
-average([sys.argv[1]] * 2, out=sys.argv[2], overwrite=True)
-"""
-    python(code, tmp_path / "large", tmp_path / "mean.safetensors", OMP_NUM_THREADS="1")
+    run_script("average_in_little_memory", tmp_path / "large", tmp_path / "mean.safetensors", OMP_NUM_THREADS="1")
     assert all((value == int(key)).all() for key, value in load_file(tmp_path / "mean.safetensors").items())
 
 
@@ -284,26 +276,7 @@ def test_a_dict_that_contains_itself_or_doubles_at_each_level(tmp_path, tool):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="lists the open files in /proc")
 def test_more_sources_than_a_process_may_have_open_and_none_stays_open(tmp_path):
-    code = """
-import os, resource, sys, torch
-from safetensors.torch import save_file
-from emapytree.checkpoints import average
-paths = [f"{sys.argv[1]}/{index}.safetensors" for index in range(301)]
-for index, path in enumerate(paths):
-    save_file({"w": torch.full((3,), float(index))}, path)
-average(paths[:2], progress=False)
-resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-before = len(os.listdir("/proc/self/fd"))
-taken = [open(paths[0]) for _ in range(100)]
-try:
-    average(paths, out=f"{paths[0]}/mean.safetensors", progress=False)
-except OSError as error:
-    kept = error
-mean = average(paths, progress=False)["w"][0].item()
-del taken
-print(mean, len(os.listdir("/proc/self/fd")) - before)
-"""
-    assert python(code, tmp_path) == "150.0 0"
+    assert run_script("average_with_few_descriptors", tmp_path) == "150.0 0"
 
 
 @pytest.mark.parametrize("legacy", [False, True])

@@ -3,7 +3,6 @@
 import copy
 import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,17 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from emapytree.compat import EMA, EMAModel
 
-from helpers import ROOT, Reference, close, copied, python, same
-
-RANK = """
-import os, sys, torch, test_compat_sharded
-torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}/group", rank=int(os.environ["RANK"]), world_size=2)
-torch.manual_seed(0)
-getattr(test_compat_sharded, sys.argv[2])()
-torch.distributed.barrier()
-print("passed", flush=True)
-os._exit(0)
-"""
+from helpers import Reference, close, copied, python, same
 
 
 def layers():
@@ -87,14 +76,23 @@ def zero3():
         same(model, raw)
 
 
+def run_as_rank(folder, check):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=int(os.environ["RANK"]), world_size=2)
+    torch.manual_seed(0)
+    globals()[check]()
+    torch.distributed.barrier()
+    print("passed", flush=True)
+    os._exit(0)
+
+
 @pytest.mark.parametrize("check", ["fsdp2", "zero3"])
 def test_sharded_weights_give_the_average_of_the_whole_ones(check, tmp_path):
-    folders = [ROOT, ROOT / "tests", Path(__file__).parent, os.environ.get("PYTHONPATH", ROOT)]
-    shared = {"PYTHONPATH": os.pathsep.join(map(str, folders)), "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+    code = "import sys, test_compat_sharded; test_compat_sharded.run_as_rank(*sys.argv[1:])"
+    shared = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "WORLD_SIZE": "2"}
     with ThreadPoolExecutor(2) as pool:
         runs = [
-            pool.submit(python, RANK, tmp_path, check, timeout=480, RANK=rank, LOCAL_RANK=rank, **shared)
+            pool.submit(python, code, tmp_path, check, timeout=480, RANK=rank, LOCAL_RANK=rank, **shared)
             for rank in "01"
         ]
     assert not (errors := [str(run.exception()) for run in runs if run.exception()]), "\n".join(errors)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import Reference, close, python, run, same, shift, started
+from helpers import Reference, close, run, run_script, same, shift, started
 
 SHAPES = [(256, 256), (3,), (64,), (256, 256), (), (16, 16), (0, 4), (40_001,), (600, 600)]
 
@@ -61,23 +61,6 @@ def test_a_module_may_resize_its_tensors_in_the_view():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize(
-    ("choice", "leaves", "before", "after"),
-    [("foreach", 20, "torch.ones(10**6).sum()", "ema.update()"), ("auto", 5, "", "torch.ones(10**6).sum()")],
-)
-def test_small_leaves_bring_no_thread_into_a_fork(choice, leaves, before, after):
-    code = f"""
-import os, signal, torch
-from helpers import started
-torch.set_num_threads(2)
-ema = started([torch.ones(128, 128) for _ in range({leaves})], 0.9)
-ema.update()
-ema.update()
-{before}
-if os.fork() == 0:
-    signal.alarm(30)
-    {after}
-    os._exit(0)
-print(os.wait()[1])
-"""
-    assert python(code, EMAPYTREE_KERNEL=choice) == "0"
+@pytest.mark.parametrize(("choice", "leaves", "threads_run_in"), [("foreach", 20, "parent"), ("auto", 5, "child")])
+def test_small_leaves_bring_no_thread_into_a_fork(choice, leaves, threads_run_in):
+    assert run_script("fork_with_small_leaves", leaves, threads_run_in, EMAPYTREE_KERNEL=choice) == "0"

@@ -7,7 +7,7 @@ from torch import nn
 from emapytree._kernels import choice, cpu, passes, staging, threads
 from emapytree._update.guard import compiled
 
-from helpers import copied, python, run, same, shift, started
+from helpers import copied, python, run, run_script, same, shift, started
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
@@ -72,20 +72,7 @@ def test_torchs_thread_count_is_obeyed_and_left_alone(count, team, monkeypatch):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_the_kernel_survives_a_fork():
-    code = """
-import os, signal, torch
-from helpers import started
-live = torch.zeros(2_000_000)
-ema = started(live)
-ema.update()
-live.numpy()[:] = 2
-if os.fork() == 0:
-    signal.alarm(60)
-    ema.update()
-    os._exit(int((ema.state_dict()["average/"].numpy() != 1).any()))
-print(os.wait()[1], ema.weights()[""].max().item())
-"""
-    assert python(code) == "0 0.0"
+    assert run_script("fork_with_a_large_leaf") == "0 0.0"
 
 
 def test_compiled_code_is_cached_on_disk(tmp_path):

@@ -4,38 +4,10 @@ import importlib.util
 
 import pytest
 
-from helpers import python
+from helpers import run_script
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
-INTERPRET = """
-import copy, itertools, torch
-from emapytree._kernels import Pair, cuda
-from emapytree._kernels.choice import verified
-from emapytree._kernels.foreach import Foreach
-from emapytree._kernels.pairs import run_remaining
-
-for target, source in itertools.product(cuda.BITS, repeat=2):
-    assert verified(cuda, torch.device("cpu"), target, source) is cuda.Fused
-    torch.manual_seed(0)
-    sizes = [1, cuda.BLOCK + 3, cuda.BLOCK * cuda.BLOCKS_PER_ROW + 77]
-    live = [torch.randn(size).to(source) for size in sizes] + [torch.randn(cuda.BLOCK + 9).to(source)[1:]]
-    old = [torch.randn(x.shape).to(target) for x in live]
-    live[1][:3] = old[1][:3] = torch.tensor([-torch.inf, torch.inf, 1e-6])
-    live[1][3] = torch.nan
-    found = [Pair([a.clone(), a.clone()], b, True, position=2**32 - 5) for a, b in zip(old, live)]
-    expected = copy.deepcopy(found)
-    run_remaining(cuda.Fused(found).steps([0.1, 0.7], 5), [])
-    run_remaining(Foreach(expected).steps([0.1, 0.7], 5), [])
-    for index, weight in enumerate([0.1, 0.7]):
-        ours, theirs = (torch.cat([p.targets[index] for p in pairs]).double() for pairs in (found, expected))
-        exact = (1 - weight) * torch.cat(old).double() + weight * torch.cat(live).double()
-        eps = torch.finfo(target).eps
-        torch.testing.assert_close(ours, exact, rtol=2 * eps, atol=4 * eps, equal_nan=True)
-        assert target.itemsize > 2 or (ours == theirs).double().mean() > 0.998
-    print(end=".")
-"""
-
 
 def test_the_interpreted_kernel_matches_float64_and_foreach():
-    assert python(INTERPRET, TRITON_INTERPRET="1") == "." * 16
+    assert run_script("interpret_the_gpu_kernel", TRITON_INTERPRET="1") == "." * 16

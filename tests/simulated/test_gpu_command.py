@@ -10,7 +10,7 @@ import gpu
 import peers
 import timing
 import workloads
-from helpers import python
+from helpers import run_script
 
 
 @pytest.fixture
@@ -57,11 +57,4 @@ def test_a_peer_that_fails_is_named_and_left_out(shrunk, monkeypatch, capsys):
 
 
 def test_the_command_and_its_tests_import_no_optional_package():
-    code = """
-import sys
-sys.modules.update(dict.fromkeys(["hypothesis", "numba", "timm", "jax", "lightning", "transformers", "diffusers"]))
-sys.path.append(sys.argv[1])
-import conftest, gpu, test_cuda
-print(gpu.absent_peers()[0])
-"""
-    assert python(code, gpu.ROOT / "benchmarks") == "timm"
+    assert run_script("gpu_command_without_extras", gpu.ROOT / "benchmarks") == "timm"
