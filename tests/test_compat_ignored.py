@@ -43,6 +43,7 @@ CASES = {
     "added later": lambda: (encoder(), None, HEAD, add_head),
     "resized later": lambda: (encoder(head=nn.Linear(2, 2)), None, HEAD, resize_head),
     "not in the teacher": lambda: (encoder(head=nn.Linear(2, 2)), encoder(), HEAD, None),
+    "not in the teacher, nor named": lambda: (nn.ModuleDict({"head": net(), "net": net()}), encoder(), {}, None),
     "only in the teacher": lambda: (encoder(), encoder(head=nn.Linear(2, 2)), HEAD, None),
     "lazy": lambda: (encoder(head=nn.LazyLinear(2)), encoder(), HEAD, None),
 }
@@ -76,7 +77,7 @@ def test_the_rest_is_averaged_as_the_original_does(case, dtype):
     pickle.loads(pickle.dumps(ours)).update()
 
 
-@pytest.mark.parametrize("case", ["sparse", "not in the teacher"])
+@pytest.mark.parametrize("case", ["sparse", "only in the teacher"])
 def test_what_is_not_ignored_is_refused_with_the_stand_ins_own_arguments(case):
     model, teacher, *_ = CASES[case]()
     with pytest.raises((TypeError, ValueError), match=r"'(graph|head\.bias)'.*ignore_names") as caught:
@@ -84,8 +85,9 @@ def test_what_is_not_ignored_is_refused_with_the_stand_ins_own_arguments(case):
     assert "'share'" not in str(caught.value)
 
 
-def test_a_module_that_is_not_ignored_is_still_noticed():
-    model, teacher, options, _ = CASES["not in the teacher"]()
+@pytest.mark.parametrize("case", ["not in the teacher", "not in the teacher, nor named"])
+def test_a_module_that_is_not_ignored_is_still_noticed(case):
+    model, teacher, options, _ = CASES[case]()
     ema = EMA(model, teacher, **OPTIONS, **options)
     ema.update()
     model["neck"] = nn.Linear(2, 2)
