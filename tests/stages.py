@@ -183,6 +183,16 @@ def replicas_save_as_they_like(folder):
     resumed.load(path)
     same(resumed, on_every_rank(ema.state_dict())[0])
 
+    # After rank 0 has saved alone, rank 1's next save at that step is compared with it. The error has a way out.
+    other = EMAPytree(model, schedule=0.5)
+    shift(model, 1.0)
+    run(other, 2)
+    if rank == 1:
+        with pytest.raises(ValueError, match="have rank 0 alone save"):
+            other.save(path)
+    else:
+        other.save(path)
+
     gone = dist.DistNetworkError("the rank that served the store has finished")
     with mock.patch("emapytree._base.torch_private.default_store", side_effect=gone):
         ema.save(folder / f"last-{rank}.safetensors")

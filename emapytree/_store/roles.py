@@ -136,7 +136,8 @@ def claim_file(target: Path, step: int, tensors: Mapping[str, Tensor], walk: Wal
     if first != checksum.encode():
         raise ValueError(
             f"Another rank saves different weights to {target}, as pipeline stages and experts would, so one average "
-            f"would replace the other. Rank {rank} has written nothing. {_OWN_FILE}"
+            f"would replace the other. Rank {rank} has written nothing. {_OWN_FILE} If the ranks are copies, as under "
+            f"DDP, have rank 0 alone save, and give each average its own path."
         )
 
 
