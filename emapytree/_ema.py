@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -103,7 +103,7 @@ class EMAPytree(Average):
         min_value: float | None = None,
         coerce_dtype: bool = False,
         *,
-        schedule: schedules._Given | None = None,
+        schedule: Literal["auto"] | float | Callable[[int], float] | None = None,
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | int | None = None,
         rules: Mapping[str, str] | None = None,
@@ -276,7 +276,12 @@ class EMAPytree(Average):
     ema_model = ema_pytree
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """`ema(x)` calls the averaged model with these arguments. A tree that cannot be called is returned."""
+        """`ema(x)` calls the averaged model with these arguments. A tree that cannot be called is returned.
+
+        Args:
+            *args: The model's positional arguments.
+            **kwargs: Its named ones.
+        """
         tree = self.ema_pytree
         return tree(*args, **kwargs) if callable(tree) else tree
 

@@ -84,7 +84,11 @@ def storage_dtype(argument: str, value: Any) -> torch.dtype | None:
 
 
 def explains_decay(constructor: Callable[_P, None]) -> Callable[_P, None]:
-    """Decorates a constructor, so that other libraries' names for the decay get an error that says what to write."""
+    """Decorates a constructor, so that other libraries' names for the decay get an error that says what to write.
+
+    Args:
+        constructor: An `__init__` that takes `schedule`.
+    """
 
     @functools.wraps(constructor)
     def checked(*args: _P.args, **kwargs: _P.kwargs) -> None:

@@ -42,7 +42,11 @@ def difference(found: Iterable[str], expected: Iterable[str]) -> str:
 
 
 def warn(message: str) -> None:
-    """Warn at the caller's line, however deep in the package the cause was found."""
+    """Warn at the caller's line, however deep in the package the cause was found.
+
+    Args:
+        message: What to say. It is given the prefix "emapytree: ", by which users filter these warnings.
+    """
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_CALLER):
@@ -52,7 +56,12 @@ def warn(message: str) -> None:
 
 
 def require(module: str, extra: str) -> Any:
-    """Import an optional package, or say which extra installs it."""
+    """Import an optional package, or say which extra installs it.
+
+    Args:
+        module: The name to import.
+        extra: The extra of emapytree that installs it.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -313,7 +313,11 @@ def _submodule_children(module: nn.Module, submodules: Mapping[str, Any]) -> _Ch
 
 
 def path_of_key(key: str) -> str:
-    """A `state_dict()` key less the segments that wrappers such as torch.compile's add."""
+    """A `state_dict()` key less the segments that wrappers such as torch.compile's add.
+
+    Args:
+        key: A key such as "_orig_mod.head.weight".
+    """
     return ".".join(part for part in key.split(".") if part not in WRAPPED_CHILDREN)
 
 
