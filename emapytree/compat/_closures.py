@@ -1,4 +1,8 @@
-"""A warning for a teacher, made by the caller, whose functions still reach the live model."""
+"""A warning for a teacher, made by the caller, whose functions still reach the live model.
+
+`copy.deepcopy` does not copy functions. So in a teacher that was made that way, a hook or a patched method may still
+compute with the student's weights.
+"""
 
 import functools
 import weakref
@@ -12,14 +16,28 @@ from .._base.errors import warn
 from .._read import closures
 from .._tree import references
 
-# Other objects, such as a trainer, lead everywhere, and would raise false alarms.
+# The search looks inside these types alone. Other objects, such as a trainer, lead everywhere and raise false alarms.
 _OPENED = (dict, list, tuple, CellType, FunctionType, MethodType, functools.partial, weakref.ref)
 
 
 def warn_of_live_closures(teacher: nn.Module, live: nn.Module) -> None:
-    own = {id(part) for _, part in _with_weights(teacher)}
-    names = {id(part): name for name, part in _with_weights(live) if id(part) not in own}
-    opened: dict[int, Any] = {}
+    """Warn of the first attribute of the teacher that leads to weights which only the live model has."""
+    in_teacher = {id(part) for _, part in _parts_with_weights(teacher)}
+    live_names = {id(part): name for name, part in _parts_with_weights(live) if id(part) not in in_teacher}
+    for attribute, item in _reachable_from_attributes(teacher):
+        if id(item) in live_names:
+            name = live_names[id(item)]
+            held = repr(name) if name else "model"
+            warn(
+                f"{attribute} has a hook or closure that holds the live {held}. If it computes with that, "
+                f"ema_model runs raw weights. Leave ema_model out, or pass a second model, built anew."
+            )
+            return
+
+
+def _reachable_from_attributes(teacher: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Each object that an attribute of one of the teacher's modules leads to, after that attribute's full name."""
+    opened: dict[int, Any] = {}  # It keeps the objects alive, so that no id is used twice.
 
     def parts(value: Any) -> list[Any]:
         if id(value) in opened or not issubclass(type(value), _OPENED):
@@ -27,23 +45,17 @@ def warn_of_live_closures(teacher: nn.Module, live: nn.Module) -> None:
         opened[id(value)] = value
         return closures.parts(value)
 
-    for prefix, module in teacher.named_modules():
-        for key, value in vars(module).items():
+    for prefix, module in teacher.named_modules(prefix="ema_model"):
+        for key, value in module.__dict__.items():
             for item, _ in references.reachable([value], parts):
-                if id(item) in names:
-                    where = ".".join(filter(None, ["ema_model", prefix, key]))
-                    held = repr(names[id(item)]) if names[id(item)] else "model"
-                    warn(
-                        f"{where} has a hook or closure that holds the live {held}. If it computes with that, "
-                        f"ema_model runs raw weights. Leave ema_model out, or pass a second model, built anew."
-                    )
-                    return
+                yield f"{prefix}.{key}", item
 
 
-def _with_weights(root: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The tensors, and the modules that have any."""
+def _parts_with_weights(root: nn.Module) -> Iterator[tuple[str, Any]]:
+    """A module's tensors, and its submodules that have any, each after its name."""
     yield from root.named_parameters()
     yield from root.named_buffers()
     for name, module in root.named_modules():
-        if [*module.parameters(), *module.buffers()]:
+        tensors = [*module.parameters(), *module.buffers()]
+        if tensors:
             yield name, module

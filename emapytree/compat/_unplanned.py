@@ -18,11 +18,12 @@ def update_unplanned(
     """Move the averages by `rate` and then call `count`: both or neither, whatever interrupts.
 
     A parameter that needs no gradient is copied. The others are cast to their average's dtype and device if need be:
-    all at once with `foreach`, and else one at a time, which takes less memory.
+    all at once with `foreach`, and else one at a time, which takes less memory. `count` must be safe to repeat.
     """
+    # One foreach operation serves the pairs that agree in all that decides how they are updated.
     groups: dict[tuple[object, ...], tuple[list[Tensor], list[Tensor]]] = {}
     for average, parameter in zip(averages, parameters):
-        kind = parameter.requires_grad, parameter.dtype, parameter.device, average.dtype, average.device
+        kind = (parameter.requires_grad, parameter.dtype, parameter.device, average.dtype, average.device)
         targets, sources = groups.setdefault(kind, ([], []))
         targets.append(average)
         sources.append(parameter)
@@ -32,21 +33,24 @@ def update_unplanned(
             yield from _steps_of_group(targets, sources, rate, foreach)
         yield count
 
-    done: list[object] = []
-    with torch.inference_mode():  # The one mode that may write both ordinary and inference tensors.
+    done: list[object] = []  # After an interrupt, the steps that have an entry here are not made again.
+    with torch.inference_mode():  # Only this mode may write both ordinary and inference tensors.
         despite_interrupts(lambda: run_remaining(steps(), done))
 
 
 def _steps_of_group(targets: list[Tensor], sources: list[Tensor], rate: float, foreach: bool) -> Iterator[Step]:
-    target, source = targets[0], sources[0]
+    """The operations that update one group. The first pair stands for all in its dtypes and devices."""
+    target = targets[0]
+    source = sources[0]
     if rate == 1 or not source.requires_grad:
         yield partial(copier(target, source), targets, sources)
     elif (target.dtype, target.device) == (source.dtype, source.device):
         yield partial(foreach_lerp_, targets, sources, rate)
     elif foreach:
-        casts = list(map(torch.empty_like, targets))
-        copier(target, source)(casts, sources)
+        casts = [torch.empty_like(average) for average in targets]
+        copy_all = copier(target, source)
+        copy_all(casts, sources)
         yield partial(foreach_lerp_, targets, casts, rate)
     else:
-        for target, source in zip(targets, sources):
-            yield partial(target.lerp_, source.to(target), rate)
+        for average, parameter in zip(targets, sources):
+            yield partial(average.lerp_, parameter.to(average), rate)

@@ -9,14 +9,17 @@ from torch import Tensor
 
 
 def is_managed(parameter: Tensor) -> bool:
+    """Whether ZeRO-3 has taken it over, be it whole or partitioned at this moment."""
     return hasattr(parameter, "ds_id")
 
 
 def is_partitioned(parameter: Any) -> bool:
+    """Whether this rank has only its part of it at this moment."""
     return is_managed(parameter) and parameter.ds_status.name != "AVAILABLE"
 
 
 def full_shape(parameter: Tensor) -> torch.Size:
+    """Its shape when it is whole."""
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
