@@ -1,4 +1,10 @@
-"""Older pickles, which name classes that have moved or gone. In 0.1 an average held its state in its own fields."""
+"""Opens the pickles of earlier releases.
+
+A pickle names each object's class by its module, and holds the object's fields. Two things can have changed since.
+
+- A class has moved or gone. Importing this file makes its old name lead to a class that serves.
+- In release 0.1 an average held its state in its own fields. `average_state` moves those into an `Engine`.
+"""
 
 import sys
 from types import ModuleType, SimpleNamespace
@@ -11,8 +17,12 @@ from ._tree import leaves, sharding
 from ._update import runners
 
 
+class _OldClock(SimpleNamespace):
+    """Receives the fields of release 0.1's clock, which `average_state` then reads."""
+
+
 class _Watched:
-    """What release 0.2 put around a hook that names a global model, in a view or an export."""
+    """What release 0.2 put around a hook that names a global model, in a view or an export. Now it only calls."""
 
     _function: Any
 
@@ -20,9 +30,10 @@ class _Watched:
         return self._function(*args, **kwargs)
 
 
+# For each old module within this package, the class that now serves for each of its old names.
 _MOVED: dict[str, dict[str, type]] = {
     "_arrays": {"Spec": leaves.Spec},
-    "_clock": {"Clock": type("Clock", (SimpleNamespace,), {})},
+    "_clock": {"Clock": _OldClock},
     "_overlap": {"Overlap": runners.Overlap},
     "_read.clone": {"_Watched": _Watched, "_Live": SimpleNamespace},
     "_sharding": {"Sharding": sharding.Sharding},
@@ -30,28 +41,47 @@ _MOVED: dict[str, dict[str, type]] = {
     "_supplied": {"SuppliedStore": supplied.SuppliedStore},
 }
 
-for _name, _classes in _MOVED.items():
-    _name = f"{__package__}.{_name}"
-    vars(sys.modules.setdefault(_name, ModuleType(_name))).update(_classes)
+
+def _register_old_names() -> None:
+    """Put the old names where `pickle` looks for them. A module that no longer exists is made up."""
+    for old_module, classes in _MOVED.items():
+        full_name = f"{__package__}.{old_module}"
+        module = sys.modules.setdefault(full_name, ModuleType(full_name))
+        for old_name, current_class in classes.items():
+            setattr(module, old_name, current_class)
+
+
+_register_old_names()
 
 
 def average_state(state: dict[str, Any]) -> dict[str, Any]:
-    """The `vars` of an average, from those that any release pickled."""
+    """The fields of an average, given those that any release pickled."""
     if "_engine" in state:
         return state
+
     state = dict(state)
-    schedules = state.pop("_profiles") if "_profiles" in state else [state.pop("schedule")]
+    is_post_hoc = "_profiles" in state
+    schedules = state.pop("_profiles") if is_post_hoc else [state.pop("schedule")]
     engine = Engine(state.pop("_live"), state.pop("_store"), schedules)
     engine.iterators = state.pop("_iterators")
     for setting in ("update_after_step", "update_every", "on_nonfinite"):
         setattr(engine, setting, state.pop(setting))
-    if overlap := state.pop("_overlap"):
-        engine.use_runner(overlap)  # A supplied module's hooks wait for this very object.
-    old = state.pop("_clock")
-    engine.clock = Clock(*(getattr(old, counter) for counter in COUNTERS))
-    for counter, tensor in old.lent.items():
-        if int(tensor) != getattr(old, counter):
-            engine.set_counter(counter, int(tensor))
+    overlap = state.pop("_overlap")
+    if overlap:
+        engine.use_runner(overlap)  # The hooks of a supplied module wait for this very object, so it must be kept.
+    _take_counters(engine, state.pop("_clock"))
+
+    # The engine makes these anew when they are needed.
     for derived in ("_plan", "_view", "_hooks", "_warned"):
         del state[derived]
-    return {**state, "_engine": engine}
+    state["_engine"] = engine
+    return state
+
+
+def _take_counters(engine: Engine, old_clock: _OldClock) -> None:
+    counts = [getattr(old_clock, counter) for counter in COUNTERS]
+    engine.clock = Clock(*counts)
+    # `lent` has the tensors that were handed out, such as `ema.step`. The user may have written to one.
+    for counter, tensor in old_clock.lent.items():
+        if int(tensor) != getattr(old_clock, counter):
+            engine.set_counter(counter, int(tensor))
