@@ -3,11 +3,17 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 HEAVY := $(CURDIR)/.venv/integrations
 VERSIONS := tests/integrations/versions
+# $(call tests,swap plan) gives the files test_swap.py and test_plan.py, whichever folders they are in.
+tests = $(foreach name,$(1),$(or $(wildcard tests/*/test_$(name).py),$(error There is no test_$(name).py)))
 
-.PHONY: test test-integrations test-versions test-simulated test-cuda test-oldest demo bench gpu lint docs notebooks
+.PHONY: test test-quick test-integrations test-versions test-simulated test-cuda test-oldest demo bench gpu lint docs notebooks
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+# The core, the view, and what earlier releases saved.
+test-quick: .venv/dev
+	$(BIN)/pytest --numprocesses 2 $(addprefix tests/,core store trees update view project/test_released.py) $(ARGS)
 
 # Heavy third parties, kept apart so that `make test` never sees them. DeepSpeed needs g++.
 test-integrations: .venv/integrations/installed
@@ -18,9 +24,9 @@ test-integrations: .venv/integrations/installed
 test-versions: .venv/dev
 	$(MAKE) --jobs 2 $(addprefix test-versions-,lower-bounds middle lightning-1)
 
-test-versions-%: TESTS = $(patsubst %,tests/test_%.py,lightning huggingface callbacks_choosing compat_emamodel) \
+test-versions-%: TESTS = $(call tests,lightning huggingface callbacks_choosing compat_emamodel) \
 	-k "not pytorch_lightning and not layers_that_act"
-test-versions-lightning-1: TESTS = tests/test_lightning.py -k pytorch_lightning
+test-versions-lightning-1: TESTS = tests/callbacks/test_lightning.py -k pytorch_lightning
 # The plugins of the newer packages would not load. transformers 4.46 cannot resume under torch's `weights_only`.
 test-versions-%: .venv/versions/%/installed
 	PYTHONPATH="$(CURDIR)/$(<D)" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 OMP_NUM_THREADS=1 \
@@ -31,14 +37,13 @@ test-simulated: .venv/dev
 
 test-cuda: .venv/dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
-	$(BIN)/pytest tests/test_cuda.py $(ARGS)
+	$(BIN)/pytest tests/devices/test_cuda.py $(ARGS)
 
 CORE := numbers schedules ema tree plan swap checkpoint properties
 VIEW := view view_boundary view_buffers view_closures view_as_a_copy export
 FILES := reader series average extract results command_line snapshot_folders
 EXTRAS := jax functional posthoc
-OLDEST := $(patsubst %,tests/test_%.py,$(CORE) $(VIEW) $(FILES) $(EXTRAS) dtensor) \
-	$(patsubst %,tests/internals/test_%.py,guard kernels overlap torch_private)
+OLDEST := $(call tests,$(CORE) $(VIEW) $(FILES) $(EXTRAS) dtensor guard kernels overlap torch_private)
 
 # The lower bounds of pyproject.toml. Needs Python 3.10 or 3.11, as in PYTHON=python3.10.
 test-oldest:

@@ -149,7 +149,7 @@ def main(arguments=None):
         parser.error(f"unknown tables {sorted(unknown)}: choose from {list(TABLES)}")
     if not torch.cuda.is_available():
         parser.error("torch finds no CUDA device. `make test-simulated` runs the CUDA tests without one")
-    tests = [sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py"]
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/devices/test_cuda.py"]
     status = 0 if given.no_tests else subprocess.run(tests, cwd=ROOT).returncode
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {torch.cuda.get_device_name()}")
     if absent := absent_peers():

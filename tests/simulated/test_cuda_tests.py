@@ -1,4 +1,4 @@
-"""tests/test_cuda.py, as it is, on the simulated device."""
+"""tests/devices/test_cuda.py, as it is, on the simulated device."""
 
 import pytest
 
