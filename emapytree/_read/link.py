@@ -1,4 +1,4 @@
-"""One leaf of the view, and the memory that it stands on."""
+"""One leaf of the view. It *stands on* a tensor when its `.data` is that tensor, so that the two share memory."""
 
 import enum
 import weakref

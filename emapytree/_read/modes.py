@@ -83,6 +83,7 @@ class Modes:
     def _switch(self, module: nn.Module, training: bool) -> None:
         if module.training == training:
             return
+        # A layer may draw random numbers when its mode changes, and training must not notice our switching it.
         with torch.random.fork_rng(devices=[]):
             if not training and module in self._roots:
                 module.eval()

@@ -26,10 +26,16 @@ from .view_base import NoView
 
 
 class View(NoView):
-    """A copy of the live tree's structure, with three kinds of leaves: links, buffers and snapshots.
+    """A copy of the live tree's structure around leaves of its own.
 
-    It owns its containers, modules and cast copies. Nothing done to it reaches the live tree. A write to a stored
-    leaf reaches the average, unless a layer made it on a change of mode, or it came with surgery.
+    There are three kinds of leaves. A *link* shows an average or a shared live tensor, by using its memory or a cast
+    copy of it. A *buffer* is a copy of a non-persistent buffer. A *snapshot* is an immutable array, made anew.
+
+    The view owns its containers, modules and cast copies. Nothing done to it reaches the live tree. A write to a stored
+    leaf reaches the average, unless a layer made it on a change of mode, or it came with *surgery*: removing, reshaping
+    or merging weights. After surgery the engine gives that view up.
+
+    It inherits from `NoView`, whose methods are the interface and do nothing.
     """
 
     def __init__(self, owner: Any, store: Store, walk: Walk) -> None:
@@ -58,6 +64,7 @@ class View(NoView):
         return self._own
 
     def current(self, owner: Any) -> Any:
+        """The tree to hand out, after refreshing those leaves that an update leaves alone."""
         if self._switched_off and not all(map(modes.is_switched_off, self._switched_off)):
             # The modules were copied while an adapter was off, as inside `disable_adapter()`, and it is on again.
             self.copy_edits_to_store()
