@@ -501,7 +501,7 @@ def test_swa_is_the_plain_mean_and_resumes_exactly(kind, options, steps, tmp_pat
         same(again.ema, callback.ema)
 
 
-@pytest.mark.since("transformers", "4.57", "miscounts epochs that end within an accumulation")
+@pytest.mark.since("transformers", "5", "does not resume exactly within an epoch")
 def test_the_trainer_resumes_within_an_epoch_and_counts_accumulated_steps(tmp_path):
     def run(name):
         callback = huggingface.EMACallback(schedule=schedules.Uniform(), update_every="epoch", update_after_step=0.5)

@@ -80,13 +80,14 @@ def test_it_updates_on_optimizer_steps_and_evaluates_with_the_average(tmp_path, 
 def test_it_resumes_bit_for_bit_from_a_moved_folder_and_warns_without_its_file(tmp_path):
     whole, resumed, fresh = callback(), callback(), callback()
     trainer(tmp_path / "a", None, [whole]).train()
-    moved = (tmp_path / "a" / "checkpoint-4").rename(tmp_path / "moved")
+    # Within the first epoch. In a later one, transformers 4.57 resumes with another order of the data.
+    moved = (tmp_path / "a" / "checkpoint-2").rename(tmp_path / "moved")
     trainer(tmp_path / "b", None, [resumed]).train(resume_from_checkpoint=str(moved))
     same(resumed.ema, whole.ema)
     (moved / "ema.safetensors").unlink()
     with pytest.warns(UserWarning, match=r"has no ema\.safetensors"):
         trainer(tmp_path / "c", None, [fresh]).train(resume_from_checkpoint=str(moved))
-    assert fresh.ema.step == 2
+    assert fresh.ema.step == 4
 
 
 def test_resuming_from_the_latest_checkpoint(tmp_path):
@@ -134,7 +135,7 @@ def test_save_average_ships_the_average_and_leaves_checkpoints_raw(tmp_path):
     same(ours.model, raw)
     same(saved(tmp_path / "a" / "checkpoint-6"), raw)
     again = trainer(tmp_path / "b", None, [resumed := callback(save_average=True)])
-    again.train(str(tmp_path / "a" / "checkpoint-4"))
+    again.train(str(tmp_path / "a" / "checkpoint-2"))
     same(again.model, raw)
     same(resumed.ema, ema.ema)
 
@@ -216,7 +217,7 @@ def test_several_averages_are_kept_apart_and_one_is_evaluated(tmp_path, fast, sl
 
     ours = trainer(tmp_path / "a", None, (whole := both()) + [first := Recorder(), second := Recorder(0.9)])
     ours.train()
-    trainer(tmp_path / "b", None, resumed := both()).train(str(tmp_path / "a" / "checkpoint-4"))
+    trainer(tmp_path / "b", None, resumed := both()).train(str(tmp_path / "a" / "checkpoint-2"))
     for each, again, reference, file in zip(whole, resumed, (first, second), ("ema", "ema-slow")):
         close(each.ema.weights(), reference.values)
         same(again.ema, each.ema)

@@ -35,13 +35,17 @@ class MakesAFolder:
         return os.mkdir, (self.path,)
 
 
+needs_stand_ins = pytest.mark.since("torch", "2.6", "cannot read one class as another, so the file is refused")
+
+
 @pytest.mark.parametrize(
     "extra",
     [
         argparse.Namespace(out=Path("runs/a"), lr=np.float32(0.1), device=torch.device("cpu"), dtype=torch.half),
         np.random.get_state(),
-        {"best": np.float64(0.3), "seen": {1, 2}, "recent": collections.deque([0.1, 0.2], 5)},
-        collections.defaultdict(list, loss=[0.5]),
+        {"best": np.float64(0.3), "seen": {1, 2}},
+        pytest.param(collections.deque([0.1, 0.2], 5), marks=needs_stand_ins),
+        pytest.param(collections.defaultdict(list, loss=[0.5]), marks=needs_stand_ins),
         [datetime.datetime(2024, 1, 1, tzinfo=datetime.timezone.utc), datetime.timedelta(1), torch.__version__],
     ],
     ids=lambda extra: type(extra).__name__,
@@ -243,6 +247,7 @@ def test_no_source_stays_mapped_where_windows_could_not_delete_it(tmp_path):
         assert all(results) and str(path) not in Path("/proc/self/maps").read_text()
 
 
+@pytest.mark.since("transformers", "5", "loads every model in float32")
 def test_the_shards_of_a_variant(tmp_path):
     model = gpt().half()
     model.save_pretrained(tmp_path / "model", variant="fp16", max_shard_size="1KB")
@@ -268,10 +273,10 @@ def test_a_dict_that_contains_itself_or_doubles_at_each_level(tmp_path, tool):
     cyclic["self"] = cyclic
     for _ in range(40):
         doubling = {"a": doubling, "b": doubling}
-    for state, match in ((cyclic, "contains itself"), (doubling, "over 1000 times")):
-        torch.save(state, tmp_path / "a.pt")
-        with pytest.raises(ValueError, match=f"a.pt.*{match}"):
-            tool(tmp_path / "a.pt")
+    for name, state, match in (("a.pt", cyclic, "contains itself"), ("b.pt", doubling, "over 1000 times")):
+        torch.save(state, tmp_path / name)
+        with pytest.raises(ValueError, match=f"{name}.*{match}"):
+            tool(tmp_path / name)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="lists the open files in /proc")

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from emapytree._update.guard import compiled
 from helpers import copied, python, run, run_script, same, shift, started
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+needs_fused_multiply_add = pytest.mark.skipif(
+    sys.platform == "win32", reason="on Windows, torch rounds the last elements of a tensor differently from the rest"
+)
 
 
 def ragged(dtype):
@@ -29,6 +33,7 @@ def averaged(live, store, decay=0.9):
 
 @pytest.mark.parametrize("live", FLOATS)
 @pytest.mark.parametrize("store", FLOATS)
+@needs_fused_multiply_add
 def test_both_kernels_give_the_same_bits(live, store, monkeypatch):
     fused = [averaged(live, store, decay) for decay in (0.3, 0.9)]
     assert "kernel=numba)" in repr(fused[0])
@@ -99,6 +104,7 @@ def test_an_unknown_kernel_name_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("store", [torch.float32, torch.bfloat16])
+@needs_fused_multiply_add
 def test_staging_through_bounded_buffers_changes_no_bit(store, kernel, monkeypatch):
     direct = copied(averaged(torch.bfloat16, store))
     buffers = []
