@@ -14,7 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 # A scheme has at least two letters, unlike a Windows drive. One slash is enough, since `Path` leaves one of two.
-_URL = re.compile(r"[a-zA-Z][\w+.-]+:/")
+# On Windows, `Path` also turns it into a backslash.
+_URL = re.compile(r"[a-zA-Z][\w+.-]+:[/\\]")
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
