@@ -49,6 +49,8 @@ def is_array(value: Any) -> bool:
 
 
 def is_jax(value: Any) -> bool:
+    if isinstance(value, Tensor):  # From torch 2.14, torch.compile cannot trace JAX's own check on a tensor.
+        return False
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(value, jax.Array)
 

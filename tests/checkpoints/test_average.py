@@ -451,9 +451,9 @@ def test_distributed_checkpoints_of_two_ranks(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_memory_stays_at_a_few_tensors(tmp_path):
     paths = written(tmp_path, [{str(index): torch.ones(2**20) for index in range(16)}] * 2, "safetensors")
-    assert (
-        float(run_script("average_and_measure_memory", tmp_path / "mean.safetensors", *paths, OMP_NUM_THREADS="1")) < 24
-    )
+    # Left to itself, glibc keeps a varying number of freed tensors for later use.
+    environment = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
+    assert float(run_script("average_and_measure_memory", tmp_path / "mean.safetensors", *paths, **environment)) < 24
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
