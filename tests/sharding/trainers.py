@@ -54,6 +54,7 @@ def check_lightning(folder, strategy, gather=full, save_average=False, optimizer
 
         def validation_step(self, batch, index):
             self.seen.append(self.net(batch).clone())
+            self.log("output", self.seen[-1].sum())
 
         def configure_optimizers(self):
             return optimizer(self.trainer.model.parameters(), 0.05)
@@ -81,7 +82,7 @@ def check_lightning(folder, strategy, gather=full, save_average=False, optimizer
 
     callback = functools.partial(EMACallback, schedule=0.5, save_average=save_average, compare=True)
     saver = pl.callbacks.ModelCheckpoint(folder, "{step}", every_n_epochs=3, save_top_k=-1)
-    (module, _), (bare, _) = fit(whole := callback(), saver, Saver()), fit()
+    (module, trainer), (bare, _) = fit(whole := callback(), saver, Saver()), fit()
     same(module.weights, bare.weights)
     assert whole.ema.step == 6
     average = whole.ema.weights(gather=True)
@@ -89,7 +90,7 @@ def check_lightning(folder, strategy, gather=full, save_average=False, optimizer
     plain = nn.ModuleDict({"net": mlp()})
     plain.load_state_dict(average)
     torch.testing.assert_close(module.seen[-1], plain.net(X))
-    torch.testing.assert_close(module.seen[-2], bare.seen[-1])  # The pass that compare=True adds.
+    torch.testing.assert_close(trainer.callback_metrics["raw/output"], bare.seen[-1].sum())
 
     again, _ = fit(resumed := callback(), resume="step=3.ckpt")
     assert again.reference.count == 3
