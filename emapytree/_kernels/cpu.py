@@ -29,6 +29,8 @@ from .pairs import Pair, Step, addresses_of, flat_addresses
 
 # The elements that a thread claims at a time. Their live values stay in cache while each average is updated.
 BLOCK = 2**15
+# Smaller leaves are not worth sharing out. They lie side by side in memory, so threads would contend for cache lines.
+_LEAST_SHARED = 2**10
 
 # The columns of the table, all int64.
 _END = 0  # The number of elements in this pair and all before it.
@@ -44,6 +46,10 @@ _COLUMNS = 2
 _NEXT_BLOCK = 3  # The first block that no thread has claimed.
 _NOISE_OFFSET = 4
 _RATES = 5  # From here on, a float64 rate for each target.
+
+# A scan for NaNs has a job of its own, with the same first three words.
+_NEXT_ROW = 3  # The first row that no thread has claimed.
+_FOUND = 4  # 1 once a NaN or an infinity has been seen.
 
 
 def _converts_float16() -> bool:
@@ -71,7 +77,8 @@ class Fused:
     def __init__(self, pairs: Sequence[Pair]) -> None:
         targets = pairs[0].targets
         self._rounds = targets[0].dtype in rounding.DROPPED_BITS
-        self._work = _compiled(targets[0].dtype, pairs[0].source.dtype).ctypes
+        self._source_dtype = pairs[0].source.dtype
+        self._work = _compiled(targets[0].dtype, self._source_dtype).ctypes
 
         sizes = [pair.source.numel() for pair in pairs]
         ends = itertools.accumulate(sizes)
@@ -96,6 +103,13 @@ class Fused:
         run_job = threads.parallel_step(self._work, self._job_address, self._shares)
         return start_job, run_job
 
+    def sources_are_finite(self) -> bool:
+        """The quick look for `on_nonfinite`, in one pass where torch would take an operation for each leaf."""
+        job = (ctypes.c_int64 * (_FOUND + 1))(*self._job[:_NEXT_ROW])
+        scan = _compiled_scan(self._source_dtype).ctypes
+        threads.parallel_step(scan, ctypes.c_void_p(ctypes.addressof(job)), self._shares)()
+        return not job[_FOUND]
+
     def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:
         if not sources:
             return True
@@ -108,7 +122,7 @@ class Fused:
 
 def _count_shares(sizes: list[int]) -> int:
     """How many threads leaves of these sizes could keep busy."""
-    blocks = sum(sizes) // BLOCK
+    blocks = sum(size for size in sizes if size >= _LEAST_SHARED) // BLOCK
     if blocks < threads.SHARES_TO_WAKE and max(sizes) <= GRAIN:
         # torch itself would start no thread for so small a tree, and a process that has can hang after a fork.
         return 1
@@ -148,6 +162,29 @@ def _compiled(target_dtype: torch.dtype, source_dtype: torch.dtype) -> Any:
 
     variant = f"_{target_dtype}_{source_dtype}".replace("torch.", "")
     return compile_c(work, "void(voidptr)", variant)
+
+
+@functools.cache
+def _compiled_scan(source_dtype: torch.dtype) -> Any:
+    """The C function that each thread runs to look for NaNs and infinities, one leaf at a time."""
+    source_type = _ELEMENTS[source_dtype]
+
+    def scan(address: Any) -> None:
+        job = carray(address, _FOUND + 1, np.int64)
+        table = carray(pointer(job[_TABLE]), (job[_ROWS], job[_COLUMNS]), np.int64)
+        while True:
+            row = _fetch_and_increment(job[_NEXT_ROW:].ctypes.data)
+            if row >= len(table):
+                return
+            leaf_start = table[row - 1, _END] if row else 0
+            source = carray(pointer(table[row, _SOURCE]), table[row, _END] - leaf_start, source_type)
+            found = False
+            for i in range(len(source)):
+                found |= not np.isfinite(_widen(source[i]))
+            if found:
+                job[_FOUND] = 1
+
+    return compile_c(scan, "void(voidptr)", f"_scan_{source_dtype}".replace("torch.", ""))
 
 
 @register_jitable

@@ -25,10 +25,12 @@ class Search:
 
     def __init__(self, averages: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         self._averages = averages
+        self.count = 0  # How many of the sources could be non-finite.
         self._last_suspects: list[int] = []
         self._places: dict[torch.device, dict[torch.dtype, list[int]]] = {}
         for place, source in enumerate(sources):
             if _can_be_nonfinite(source):
+                self.count += 1
                 by_dtype = self._places.setdefault(source.device, {})
                 by_dtype.setdefault(source.dtype, []).append(place)
 

@@ -133,7 +133,19 @@ class Pass:
         if self._search is None:
             averages = [pair.targets[0] for pair in self._unbound_pairs]
             self._search = nonfinite.Search(averages, self.sources)
+        if self._kernels_see_all_finite(self._search.count):
+            return None
         return self._search.find(self.sources)
+
+    def _kernels_see_all_finite(self, floating_sources: int) -> bool:
+        """Whether kernels that can scan their sources hold all the floating-point ones, and find nothing in them."""
+        scans = []
+        covered = 0
+        for places, kernel in self._kernels or []:
+            if hasattr(kernel, "sources_are_finite"):
+                scans.append(kernel.sources_are_finite)
+                covered += len(places)
+        return covered == floating_sources and all(scan() for scan in scans)
 
     def names(self) -> set[str]:
         """The names of the kernels that run, or that should once they are chosen."""

@@ -221,3 +221,18 @@ def test_on_nonfinite_takes_dtypes_without_reductions():
     torch.view_as_real(tree["z"])[1, 1] = math.nan
     with pytest.raises(FloatingPointError, match="'z'"):
         ema.update()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_a_running_average_sees_one_bad_element_at_either_end_of_any_leaf(dtype, value, kernel):
+    tree = {str(size): torch.ones(size, dtype=dtype) for size in (1, 37, 150_001)}
+    ema = started(tree, on_nonfinite="raise")
+    ema.update()
+    for path, leaf in tree.items():
+        for index in (0, -1):
+            leaf[index] = value
+            with refused(ema, FloatingPointError, f"'{path}' has a NaN"):
+                ema.update()
+            leaf[index] = torch.finfo(dtype).max / 4
+            ema.update()
