@@ -54,17 +54,17 @@ def fit(tmp_path, monkeypatch):
     """Runs `fit --config`, and returns the callback as built again from the config that the run saved."""
     monkeypatch.chdir(tmp_path)
 
-    def fit(batches=64, **options):
+    def fit(updates=8, **options):
         callback = {"class_path": "emapytree.lightning.EMACallback", "init_args": options}
         trainer = {"callbacks": [callback], "max_steps": 8, "accelerator": "cpu", "limit_val_batches": 0}
         trainer |= {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-        trainer["limit_train_batches"] = batches
+        trainer["limit_train_batches"] = 2
         (tmp_path / "config.yaml").write_text(yaml.safe_dump({"trainer": trainer}))
         for given, saved in (("config.yaml", "saved.yaml"), ("saved.yaml", "again.yaml")):
             monkeypatch.setattr(sys, "argv", ["main.py", "fit", "--config", given])
             cli = LightningCLI(BoringModel, save_config_kwargs={"config_filename": saved, "overwrite": True})
         (found,) = [each for each in cli.trainer.callbacks if isinstance(each, lightning.EMACallback)]
-        assert found.ema.step == 8
+        assert found.ema.step == updates
         return found
 
     return fit
@@ -110,7 +110,7 @@ def test_lightning_cli_gives_a_number_a_function_and_a_model(fit):
 def test_lightning_cli_gives_auto_epochs_and_a_share(fit):
     assert fit(schedule="auto").ema.schedule == schedules.PowerFunction(0.075)
     assert fit(schedule="auto", update_after_step=0.75).ema.update_after_step == 6
-    assert fit(schedule="auto", update_every="epoch", batches=1).options["update_every"] == "epoch"
+    assert fit(schedule="auto", update_every="epoch", updates=4).options["update_every"] == "epoch"
 
 
 @pytest.mark.parametrize("module", [lightning, huggingface])
