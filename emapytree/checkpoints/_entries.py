@@ -28,7 +28,8 @@ _AVERAGE_STEP_KEYS = ("ema_step", "ema_updates", "num_updates", "updates", *TRAI
 _RAW = {"non", "no", "not", "without", "pre", "before", "raw", "online", "original", "backup", "collected"}
 _STATISTICS = {"grad", "grads", "gradient", "gradients", "loss", "losses", "metric", "metrics", "stats", "fisher"}
 _NOT_WEIGHTS = {"opt", "optim", "optimizer", "optimizers", "scheduler", "schedulers", "scaler", "rng", "loops"}
-_NOT_WEIGHTS |= {"args", "cfg", "config", "hparams", "hyper"}  # Reading an entry of a Hydra config can raise.
+_NOT_WEIGHTS |= {"args", "cfg", "config", "hparams"}  # Reading an entry of a Hydra config can raise.
+_HYPERPARAMETERS = re.compile(r"hyper[-_ ]?param", re.IGNORECASE)
 _MOST_DEPTH = 50
 _MOST_REPEATS = 1000
 
@@ -132,9 +133,14 @@ def children(state: State) -> Iterator[tuple[str, State]]:
     for key, value in state.items():
         if isinstance(value, AnyTensor | str | int | float) or key.endswith("_extra_state"):
             continue
-        # A callback's name may be any word.
-        if (key.startswith("ema-") or _words(key).isdisjoint(_NOT_WEIGHTS)) and (child := as_state(value)):
+        if _may_name_weights(key) and (child := as_state(value)):
             yield key, child
+
+
+def _may_name_weights(key: str) -> bool:
+    if key.startswith("ema-"):  # A callback's name may be any word.
+        return True
+    return _words(key).isdisjoint(_NOT_WEIGHTS) and not _HYPERPARAMETERS.search(key)
 
 
 def weights_in(state: State) -> dict[str, Any]:
@@ -194,10 +200,15 @@ def likeliest_first(found: Mapping[str, State]) -> list[str]:
     return sorted(found, key=lambda e: (names_an_average(e), e not in SURE_MODEL_KEYS, -size(found[e].values())))
 
 
-def model_beside(state: State) -> State:
-    """The training weights in a checkpoint, if they are under one of the usual keys."""
-    found = (weights_in(as_state(state.get(key)) or {}) for key in MODEL_KEYS)
+def model_beside(state: State, average: str = "") -> State:
+    """The training weights in a checkpoint: "teacher" if the average is "teacher_ema", or else a usual key."""
+    namesakes = [key for key in state if _stem(key) == _stem(average) and not names_an_average(key)]
+    found = (weights_in(as_state(state.get(key)) or {}) for key in (*namesakes, *MODEL_KEYS))
     return next(filter(None, found), {})
+
+
+def _stem(key: str) -> str:
+    return re.sub(r"ema|swa|[\W_]", "", key.lower())
 
 
 def step_in(state: State, keys: Iterable[str] = _AVERAGE_STEP_KEYS) -> int | None:

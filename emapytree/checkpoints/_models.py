@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
+from torch import nn
+
 from .._base.errors import names
 from . import _entries, _folders, _layouts
 from ._entries import Source, State
@@ -101,11 +103,22 @@ def _weights(label: str, state: State, metadata: dict[str, str]) -> State:
 
 
 def _other_weights(entry: str, groups: dict[str, State], holder: State, not_tensors: list[str]) -> list[str]:
-    """The other groups, and the tensors beside the entry. Not statistics, or what Lightning's callbacks keep."""
+    """The other groups, and the tensors beside the entry, that are worth naming to the user."""
     reported = tuple(_entries.join(entry, name) for name in not_tensors)
-    others = [other for other in groups if other not in ("", entry) and not other.startswith((*reported, "callbacks."))]
-    others += [name for name, value in holder.items() if _entries.is_weight(value)]
-    return [other for other in others if not _entries.names_statistics(other)]
+    others = [other for other in groups if other not in ("", entry) and not other.startswith(reported)]
+    others = [other for other in others if _is_network(other, groups[other])]
+    for name, value in holder.items():
+        if isinstance(value, nn.Parameter) or (_entries.is_weight(value) and not _entries.names_statistics(name)):
+            others.append(name)
+    return others
+
+
+def _is_network(entry: str, group: State) -> bool:
+    """Of what Lightning's callbacks keep, only an average is. A head called "metric_fc" is known by its matrix."""
+    if entry.startswith("callbacks."):
+        return _entries.names_an_average(entry)
+    has_matrix = any(_entries.is_weight(value) and len(value.shape) > 1 for value in group.values())
+    return has_matrix or not _entries.names_statistics(entry)
 
 
 def _model_entry(label: str, groups: dict[str, State]) -> str:

@@ -44,6 +44,11 @@ def is_numbered(path: Path, *, surely: bool = False) -> bool:
     return any(number.kind not in others for number in _parse(_bare_name(path.name))[1])
 
 
+def count_forms(paths: Sequence[Path]) -> int:
+    """How many different names these have, apart from their numbers."""
+    return len({_parse(_bare_name(path.name))[0] for path in paths})
+
+
 def ranks(paths: Sequence[Path]) -> list[Rank] | None:
     """A different rank for each path, or None if the names leave the order in doubt.
 
@@ -92,6 +97,8 @@ def _number(match: re.Match[str]) -> _Number:
         return _Number("score", value)
     if is_score:
         return _Number("doubtful", value)  # In best_acc_900 it may be the accuracy or the step.
+    if not word and match["gap"] == ".":
+        return _Number("doubtful", value)  # In model.10.0.44 it may be the decimals of a loss.
     following = _LABEL_AFTER.match(match.string, match.end())
     for label in (word, following[0] if following else ""):
         if _EPOCH.search(label):
@@ -106,10 +113,13 @@ def _number(match: re.Match[str]) -> _Number:
 def _ranks_of(rows: Sequence[list[_Number]]) -> list[Rank] | None:
     """Only numbers that differ between the names count. The first of these kinds that the names have decides."""
     columns: dict[str, list[list[Decimal]]] = collections.defaultdict(list)
+    before_steps: list[list[Decimal]] = []
     for numbers in zip(*rows):
         values = [number.value for number in numbers]
         if len({number.kind for number in numbers}) == 1 < len(set(values)):
             columns[numbers[0].kind].append(values)
+            if numbers[0].kind == "step":
+                before_steps = list(columns["plain"])
     counters = columns["epoch"] + columns["step"] or columns["date"]
     found: list[Rank]
     if counters:
@@ -117,6 +127,8 @@ def _ranks_of(rows: Sequence[list[_Number]]) -> list[Rank] | None:
         must_rise = columns["epoch"] + columns["date"]
         if len(columns["step"]) > 1:
             must_rise += columns["step"]
+        if not columns["epoch"]:  # In ckpt_2_step_600 the 2 may be an epoch, with which the steps start again.
+            must_rise += [column for column in before_steps if _counts(set(column), fewest=2)]
     elif columns["plain"] or columns["restart"]:
         first, *others = columns["plain"] + columns["restart"]
         found = list(zip(first, *others))

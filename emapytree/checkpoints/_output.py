@@ -131,8 +131,8 @@ class Output:
         foreign += [str(name) for name in replaced if not weights or (folder / name).is_dir()]
         if foreign:
             raise FileExistsError(
-                f"{self.path} holds {names(sorted(foreign))}, which no earlier result would, so it is not replaced. "
-                f"Choose another place."
+                f"{self.path} holds {names(sorted(foreign))}, as a checkpoint or the folder of another model does, "
+                f"so it is not replaced. Choose another place."
             )
         return replaced
 

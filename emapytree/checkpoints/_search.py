@@ -124,7 +124,7 @@ def _placed(candidate: Candidate, key: str, parent: State) -> Candidate:
     return dataclasses.replace(
         candidate,
         entry=join(key, candidate.entry),
-        raw=candidate.raw or _entries.model_beside({k: v for k, v in parent.items() if k != key}),
+        raw=candidate.raw or _entries.model_beside({k: v for k, v in parent.items() if k != key}, key),
         step=candidate.step if has_step else _entries.step_in(parent),
     )
 

@@ -25,9 +25,13 @@ class Series:
         self._records: dict[Path, tuple[int | None, int | None]] = {}
         self._unreadable = ""  # Why a record could not be read.
         self._listed = [_expanded(files.local_path(text)) for text in given]
+        result = Path(os.path.abspath(files.local_path(out)))
+        # `average` sees only the sources that --last leaves, so it could not protect the others.
+        if any(Path(os.path.abspath(path)) == result for group in self._listed for path in group):
+            raise ValueError(f"Writing {result} would replace the source {out}. Choose another place.")
         self._is_run = False
         if len(self._listed) == len(self._listed[0]) == 1:
-            inner = _checkpoints_of_run(self._listed[0][0], Path(os.path.abspath(files.local_path(out))))
+            inner = _checkpoints_of_run(self._listed[0][0], result)
             self._is_run = bool(inner)
             self._listed = [inner] if inner else self._listed
 
@@ -47,7 +51,10 @@ class Series:
             paths = self._without_repeats(paths)
         if last is not None:
             self._check_last(last, paths)
-        needs_order = needs_order or last is not None or self._is_run
+        needs_order = needs_order or last is not None
+        if self._is_run:
+            # Names that are alike show that the checkpoints belong together. Failing that, their order must.
+            needs_order = needs_order or weights is not None or _numbering.count_forms(paths) > 1
         ordered = self._sorted(paths, must_agree=needs_order)
         if weights is not None and not needs_order:
             self._warn_if_weights_may_be_misplaced(paths, ordered)
@@ -160,14 +167,12 @@ def _remedy(paths: list[Path]) -> str:
     for path in paths:
         parts = [part if part in shared else re.sub(r"\d+", "[0-9]*", part) for part in path.parts]
         patterns.add(str(Path(*parts)))
-    ordered = []
-    for pattern in sorted(patterns):
-        matches = [Path(match) for match in glob.glob(pattern)]
-        if len(matches) > 1 and set(matches) < set(paths) and _numbering.ranks(matches):
-            ordered.append(pattern)
-    if not ordered:
+    matches = {pattern: [Path(match) for match in glob.glob(pattern)] for pattern in sorted(patterns)}
+    series = {pattern: found for pattern, found in matches.items() if len(found) > 1}
+    # To offer only some of the series would lead the user to take the wrong one.
+    if not series or not all(set(found) < set(paths) and _numbering.ranks(found) for found in series.values()):
         return _LIST_THEM
-    return f"{_LIST_THEM} Or pass one series, in quotes: {names(ordered)}."
+    return f"{_LIST_THEM} Or pass one series, in quotes: {names(series)}."
 
 
 def _expanded(path: Path) -> list[Path]:
@@ -193,6 +198,7 @@ def _checkpoints_of_run(folder: Path, out: Path) -> list[Path]:
     if _folders.usual_weights(folder) and not any(path.is_dir() for path in numbered):
         return []
     _check_not_parts(folder, numbered)
+    _check_one_series(folder, numbered)
     if numbered and out.exists() and out.parent.samefile(folder) and _numbering.ranks([*numbered, out]):
         raise ValueError(f"{out} is named as a checkpoint of the run, so it is not replaced. Choose another place.")
     unnumbered = [path.name for path in sorted(set(found) - set(numbered)) if not path.is_symlink()]
@@ -208,6 +214,18 @@ def _check_not_parts(folder: Path, numbered: list[Path]) -> None:
         raise ValueError(
             f"{names(path.name for path in numbered)} in {folder} are named as the parts that several processes saved "
             f"of a model. Merge each checkpoint's parts first. If each file is a whole model, list the files by name."
+        )
+
+
+def _check_one_series(folder: Path, numbered: list[Path]) -> None:
+    """A pretrained model or another experiment records a step too, which would give it a place in the series.
+
+    Names that all differ, as they do with a hash in each, are left to the recorded steps.
+    """
+    if 1 < _numbering.count_forms(numbered) < len(numbered):
+        raise ValueError(
+            f"The checkpoints in {folder} are not named alike, so they may not be of one run: "
+            f"{names(path.name for path in numbered)}. {_remedy(numbered)}"
         )
 
 

@@ -204,6 +204,32 @@ def test_other_weights_beside_the_model_are_named():
     average(sources, key="model")
 
 
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("metric_fc", {"weight": torch.ones(2, 3)}),
+        ("loss_state_dict", {"centers": torch.ones(2, 3)}),
+        ("hyper_net", {"weight": torch.ones(2, 3)}),
+        ("logit_scale", torch.nn.Parameter(torch.tensor(2.0))),
+    ],
+)
+def test_weights_are_named_whatever_their_key_sounds_like(name, other):
+    with pytest.warns(UserWarning, match=f"'{name}' .* are left out"):
+        average([{"model": state, name: other} for state in states(2)])
+
+
+def test_logs_and_settings_are_not_taken_for_weights():
+    notes = {"metrics": {"by_class": torch.rand(3)}, "hyper_parameters": {"prior": torch.ones(2, 3)}}
+    models = states(2)
+    close(average([{"model": state, **notes} for state in models]), exact(models))
+
+
+def test_a_kept_layout_names_the_average_that_a_lightning_callback_would_evaluate():
+    sources = [{"state_dict": state, "callbacks": {"emapytree": {"ema": copied(net(9))}}} for state in states(2)]
+    with pytest.warns(UserWarning, match=r"'callbacks\.emapytree\.ema', which are kept as they are"):
+        average(sources, keep_layout=True)
+
+
 @pytest.mark.parametrize("other", ["model_1.safetensors", "value_head.bin", "2_Dense/model.safetensors", "model.onnx"])
 def test_other_weights_in_a_folder_are_named_and_can_be_chosen(tmp_path, other):
     folders, heads = [tmp_path / "1", tmp_path / "2"], states(2)

@@ -519,3 +519,14 @@ def test_a_refusal_names_the_files_in_which_accelerate_may_have_saved_the_averag
     torch.save(EMAModel(model.parameters()).state_dict(), tmp_path / "custom_checkpoint_0.pkl")
     with pytest.raises(ValueError, match=r"custom_checkpoint_0\.pkl', pass that file"):
         extract(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "average"), [("teacher", "teacher_ema"), ("G", "G_ema"), ("net2", "ema_net2")])
+def test_buffers_come_from_the_model_that_the_average_is_named_after(name, average):
+    other, raw, averaged = (copied(nn.BatchNorm1d(3)) for _ in range(3))
+    other["running_mean"] += 7
+    raw["running_mean"] += 1
+    averaged["weight"] += 2
+    checkpoint = {"model": other, "net1": other, name: raw, average: parameters(averaged)}
+    for model in (None, nn.BatchNorm1d(3)):
+        same(extract(checkpoint, model), raw | parameters(averaged))

@@ -68,6 +68,7 @@ CLEAR = [
     "ep0-ba900-rank0 ep0-ba1000-rank0 ep1-ba1100-rank0",
     "best_acc_900 best_acc_1300 best_acc_2100",
     "1790000007_91 1790003301_85 1790009962_89",
+    "ckpt_1_step_800 ckpt_1_step_900 ckpt_2_step_1000",
     "model.ckpt-800 model.ckpt-900 model.ckpt-1000",
 ]
 DOUBTFUL = [
@@ -81,6 +82,9 @@ DOUBTFUL = [
     "20261130_step900 20261201_step100 20261202_step200",
     "model_800_steps_91 model_900_steps_85 model_1000_steps_89",
     "8epoch_91 9epoch_85 10epoch_89",
+    "ckpt_1_step_900 ckpt_2_step_300 ckpt_2_step_600",
+    "model_1_600steps model_1_900steps model_2_600steps",
+    "model.8.0.52 model.9.0.31 model.10.0.44",
     "warmup_9 main_1 main_2",
     "a3f9c2 07be11 5d20aa",
 ]
@@ -248,6 +252,43 @@ def test_a_mixture_of_series_is_refused_with_a_pattern_for_each(names, expected,
     assert shares("run/*", "--last", "1") is None
     patterns = ast.literal_eval(f"[{capsys.readouterr().err.partition('in quotes: ')[2].strip().rstrip('.')}]")
     assert [shares(pattern, "--last", "1") for pattern in patterns] == expected
+
+
+@pytest.mark.parametrize("strays", ["resnet50_pretrained", "mixup_epoch5 mixup_epoch6", "avg3"])
+def test_a_recorded_step_does_not_make_a_stray_file_part_of_a_run(strays, capsys):
+    paths = save(f"epoch_1 epoch_2 {strays}", lambda place: {"epoch": place})
+    for options in ([], ["--last", "2"]):
+        assert shares("run", *options) is None
+        assert repr(str(Path("run/epoch_[0-9]*.pt"))) in capsys.readouterr().err
+    assert shares("run/epoch_[0-9]*.pt", "--last", "2") == [0.5, 0.5] + [0] * (len(paths) - 2)
+
+
+def test_a_run_whose_names_all_differ_goes_by_the_recorded_steps():
+    save("a3f9c2 07be11 5d20aa", lambda place: {"step": place})
+    assert shares("run", "--last", "2") == [0, 0.5, 0.5]
+
+
+def test_no_pattern_is_offered_unless_each_series_has_one(capsys):
+    save("epoch=1 epoch=2 epoch=1-v1 epoch=2-v1 epoch=3")
+    assert shares("run", "--last", "2") is None
+    assert "in quotes" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("names", "epochs"), [("seed0 seed1", [12, 7]), ("model_3_91 model_7_85", [None, None]), ("acc_91 acc_85", [0, 0])]
+)
+def test_an_equal_mean_of_names_that_are_alike_needs_no_order(names, epochs):
+    save(names, lambda place: {"epoch": epochs[place]})
+    assert shares("run") == [0.5, 0.5]
+    assert shares("run", "--last", "1") is None
+    assert shares("run", "--weights", "1", "3") is None
+
+
+def test_a_result_does_not_replace_a_source_that_last_leaves_out():
+    oldest = Path(save("model_1 model_2 model_3")[0])
+    before = oldest.read_bytes()
+    assert main(["average", "run/*.pt", "--last", "2", "-o", str(oldest), "--overwrite"]) == 1
+    assert oldest.read_bytes() == before
 
 
 def test_a_series_in_a_subfolder_is_asked_for(capsys):
