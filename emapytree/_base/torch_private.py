@@ -186,6 +186,8 @@ PACKED_PARAMETERS = "_packed_params"
 def module_tables(module: nn.Module) -> tuple[Any, Any, Any]:
     """The parameters, buffers and children of a module itself, by name."""
     attributes = vars(module)  # A wrapper could answer `module._parameters` with those of the module inside it.
+    if "_actual_script_module" in attributes:  # A traced module is a shell around a scripted one.
+        attributes = vars(attributes["_actual_script_module"])
     return attributes["_parameters"], attributes["_buffers"], attributes["_modules"]
 
 

@@ -55,6 +55,16 @@ class _Buffer:
             self.leaf.data = self.memory
         self._note_copy()
 
+    def following(self, paths: list[str], live: Tensor) -> "_Buffer":
+        """A copy of another live tensor. It is a new one if paths were tied or untied, as by dynamic rotary scaling."""
+        if paths != self.paths:
+            other = _Buffer(paths, live, self.live_form)
+            other.renew(self.memory.dtype, self.memory.device)
+            return other
+        self.source = plain(live)
+        self.copy_from_source()
+        return self
+
     def _note_copy(self) -> None:
         self._source_version = _version(self.source)
         self._leaf_version = _version(self.leaf)
@@ -115,19 +125,19 @@ class Buffers:
 
     def follow(self, live: Mapping[str, Tensor]) -> Change:
         """Have a copy of each of these live buffers, for which `can_follow` holds."""
-        old = {tuple(buffer.paths): buffer for buffer in self._all}
+        old = {path: buffer for buffer in self._all for path in buffer.paths}
         self._all = []
         change = Change.NONE
         for paths in group(live, lambda path: id(live[path])):
             tensor = live[paths[0]]
-            buffer = old.get(tuple(paths))
+            buffer = old.get(paths[0])
             form = tensor.dtype, self._store.other_device() or tensor.device
-            if buffer is None or buffer.live_form != form or buffer.source.dim() != tensor.dim():
+            is_new = any(path not in old for path in paths)
+            if buffer is None or is_new or buffer.live_form != form or buffer.source.dim() != tensor.dim():
                 buffer = _Buffer(paths, tensor, form)
                 change = Change.REMADE
-            elif not is_same(plain(tensor), buffer.source):
-                buffer.source = plain(tensor)
-                buffer.copy_from_source()
+            elif buffer.paths != paths or not is_same(plain(tensor), buffer.source):
+                buffer = buffer.following(paths, tensor)
                 self._put_in_place(buffer)
                 # A cache that a module made anew comes with the numbers that describe it, like its length and scale.
                 self._take_numbers(buffer, (int, float))

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from .._base import torch_private
 from .._base.errors import name
 from .._tree.walk import SkippedByWalk, Walk, wrapped_child
-from . import closures
+from . import closures, quirks
 from .aliases import Aliases
 from .closures import Memo
 
@@ -81,7 +81,7 @@ def _leave_out_additions(module: nn.Module, memo: Memo) -> None:
     for value in [*state.values(), *dict(_children(module).items()).values()]:
         if isinstance(value, SkippedByWalk):
             memo[id(value)] = None
-    if "_original_forward" in state and "forward" in state:
+    if quirks.ends_in_autocast_wrapper(module):
         memo[id(state["forward"])] = None
 
 
@@ -109,8 +109,7 @@ def _tidy(original: nn.Module, memo: Memo) -> None:
     for key, child in _children(original).items():
         if isinstance(child, SkippedByWalk):  # It becomes a plain attribute, or a Sequential would call it.
             state[key] = _children(module).pop(key, None)
-    lost_autocast_wrapper = "forward" in state and state["forward"] is None
-    if lost_autocast_wrapper and "_original_forward" in state:
+    if quirks.ends_in_autocast_wrapper(original) and "_original_forward" in state:
         state["forward"] = state.pop("_original_forward")
     torch_private.remove_forward_hooks(module, _calls_deepspeed_engine)
     if type(module) is type(original) and parametrize.is_parametrized(module):

@@ -65,6 +65,13 @@ def float32_buffers(walk: Walk) -> set[str]:
     return {path for path in frequencies if path[: path.rfind(".") + 1] in owners}
 
 
+def ends_in_autocast_wrapper(module: nn.Module) -> bool:
+    """Whether `forward` is the wrapper of Accelerate's mixed precision, with no later patch around it."""
+    state = vars(module)
+    written_in = getattr(state.get("forward"), "__globals__", {}).get("__name__")
+    return "_original_forward" in state and written_in == "accelerate.utils.operations"
+
+
 def offloaded_values(walk: Walk) -> dict[str, Tensor]:
     """By path, the values that Accelerate keeps for the leaves which it has left on the meta device."""
     if not any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in walk.leaves.values()):

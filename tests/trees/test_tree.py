@@ -168,6 +168,23 @@ def test_a_scripted_module_is_averaged():
     torch.testing.assert_close(view(torch.zeros(1)), before["bias"] + 1)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_traced_module_is_averaged(whole):
+    x = torch.zeros(1)
+    traced = torch.jit.trace(nn.Sequential(nn.Linear(1, 1)), x)
+    model = traced if whole else nn.Sequential(traced)
+    ema, before = started(model), model(x).detach()
+    view = ema.ema_pytree
+    shift(model, 2)
+    ema.update()
+    for averaged in (view, ema, ema.export()):
+        torch.testing.assert_close(averaged(x), before + 1)
+    with ema.swapped():
+        torch.testing.assert_close(model(x), before + 1)
+    torch.testing.assert_close(model(x), before + 2)
+
+
 def test_an_average_inside_its_own_model_is_skipped():
     model = nn.Linear(1, 1)
     model.ema = EMAPytree(model)

@@ -127,3 +127,19 @@ def test_a_second_call_does_not_spoil_the_first_ones_backward_pass():
     x = X.clone().requires_grad_()
     (ema(x) + ema(x)).sum().backward()
     torch.testing.assert_close(x.grad[0], 2 * model.b @ model.weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_tying_and_untying_live_buffers_keeps_what_was_done_to_the_view(dtype, kernel):
+    """transformers' dynamic rotary scaling does this whenever a short batch follows a long one."""
+    model = with_buffer()
+    model.register_buffer("original", torch.rand(3), persistent=False)
+    ema = started(model)
+    view = ema.ema_model.to(dtype)
+    view.register_forward_hook(lambda module, inputs, output: 2 * output)
+    for buffer in (model.original, torch.rand(3), model.original):
+        model.b = buffer
+        ema.update()
+        assert torch.equal(view.b, buffer.to(dtype)) and torch.equal(view.original, model.original.to(dtype))
+        assert view.b.dtype == dtype and (view.b is view.original) == (buffer is model.original)
+        torch.testing.assert_close(ema(X.to(dtype)).float(), 2 * model(X))

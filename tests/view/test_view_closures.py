@@ -13,6 +13,7 @@ import weakref
 
 import pytest
 import torch
+from accelerate.utils import convert_outputs_to_fp32
 from diffusers.hooks import apply_layerwise_casting
 from torch import nn
 from torch.nn import functional
@@ -365,3 +366,18 @@ def test_a_frozen_layer_that_diffusers_casts_for_each_forward(trainable_only):
             expected = model(X)
         torch.testing.assert_close([ema(X), ema.export()(X)], [expected] * 2)
     assert model[0].weight.dtype == torch.float8_e4m3fn
+
+
+@pytest.mark.parametrize("patched_again", [False, True])
+def test_accelerates_autocast_is_left_out_unless_a_later_patch_holds_it(patched_again):
+    model = nn.Linear(3, 3)
+    plain = copy.deepcopy(model)
+    # This is what `Accelerator.prepare` does under mixed precision.
+    model._original_forward = model.forward
+    model.forward = types.MethodType(convert_outputs_to_fp32(torch.autocast("cpu")(nn.Linear.forward)), model)
+    if patched_again:
+        wrap_forward(model)
+    expected = model(X) if patched_again else plain(X)
+    ema = started(model)
+    shift(model)
+    assert torch.equal(ema(X), expected) and torch.equal(ema.export()(X), expected)
