@@ -36,31 +36,46 @@ class Notices:
                 _warn_of_float32(rate, f"Pass {store.options_for_float64()}")
                 self.given.add("resolution")
 
-    def if_lagging(self, timing: Timing, steps: int, mean_step: float | None, *, is_forecast: bool = False) -> None:
-        """Warn if an average is too old after `steps`. With no `mean_step`, it is that of a regular run by `timing`."""
-        run = steps * self.steps_per_call
+    def if_lagging(
+        self, timing: Timing, calls: int, mean_step: float | None, *, is_forecast: bool = False, leftover: int = 0
+    ) -> None:
+        """Warn if an average is too old.
+
+        Args:
+            timing: The average's settings.
+            calls: The calls of `update`.
+            mean_step: Counted in those calls. None for that of a regular run by `timing`.
+            is_forecast: Whether the run is still to come.
+            leftover: The training steps after the last call, which a last epoch that is cut short leaves.
+        """
+        run = calls * self.steps_per_call + leftover
         if "lag" in self.given or run <= _TRIAL_STEPS:
             return
-        if mean_step is None and timing.is_long_by_design():
+        # A schedule that is long by design excuses its own lag, but not that of steps which were never averaged.
+        is_excused = timing.is_long_by_design() and leftover <= _MOST_LAG * run
+        if is_excused and mean_step is None:
             return
-        lag = steps - (timing.mean_step(steps) if mean_step is None else mean_step)
-        if lag <= _MOST_LAG * steps:
+        lag_in_calls = calls - (timing.mean_step(calls) if mean_step is None else mean_step)
+        lag = lag_in_calls * self.steps_per_call + leftover
+        if lag <= _MOST_LAG * run:
             return
         # A few skipped updates, or a late start, leave such an average about as long as was asked.
-        if timing.is_long_by_design() and lag <= 1.2 * (steps - timing.mean_step(steps)):
+        if is_excused and lag_in_calls <= 1.2 * (calls - timing.mean_step(calls)):
             return
         self.given.add("lag")
-        age = f"{lag * self.steps_per_call:,.0f} steps, {lag / steps:.0%} of the run"
+        age = f"{lag:,.0f} steps, {lag / run:.0%} of the run"
         if is_forecast:
             finding = (
                 f"the average will lag: at the end of these {run:,} steps, the mean age of its weights will be {age}"
             )
         else:
             finding = f"the average lags: after {run:,} steps, the mean age of its weights is {age}"
+        remedy = 'Train with schedule="auto", whose length grows with the run'
+        if leftover:
+            remedy = f'The last {leftover:,} steps complete no epoch. Pass update_every=1 and schedule="auto"'
         warn(
-            f'{finding}. So old an average is usually worse than the raw weights. Train with schedule="auto", whose '
-            f"length grows with the run, and see which weights are better with emapytree.compare or a callback's "
-            f"compare=True."
+            f"{finding}. So old an average is usually worse than the raw weights. {remedy}, and see which weights are "
+            f"better with emapytree.compare or a callback's compare=True."
         )
 
     def if_copy_overwrites(self, warm_up: int) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import integration
-from ..checkpoints._lightning import MARK, saved_states
+from ..checkpoints._lightning import MARK, saved_states, warn_if_lagging
 from ..integration import path_of_key, warn
 
 
@@ -80,6 +80,7 @@ def averaged_weights(
         integration.stored_weights(state["ema"])  # Refuses a newer format.
         if state["averaging"]:
             put_in(submodule, {path: state["ema"][key] for path, key in state["keys"].items()}, replaced)
+            warn_if_lagging(state["ema"])
         else:
             warn("the checkpoint was written before the warm-up ended, so these are the raw weights.")
     return weights

@@ -426,6 +426,19 @@ def test_a_lag_that_will_pass_is_not_mentioned(kind, schedule, tmp_path):
     assert not lag_warnings(kind(tmp_path, kind.Callback(schedule=schedule, save_average=True), epochs=14))
 
 
+def test_the_steps_of_a_last_epoch_that_is_cut_short_count_as_lag(kind, tmp_path):
+    callback = kind.Callback(schedule="auto", update_every="epoch", save_average=True)
+    ((steps, message),) = lag_warnings(kind(tmp_path, callback, data=X.repeat(3, 1), max_steps=28))
+    assert steps == 0 and "13 steps, 46% of the run" in message and "The last 13 steps complete no epoch" in message
+
+
+def test_reading_a_lagging_average_from_a_lightning_checkpoint_warns(tmp_path):
+    run = LightningRun(tmp_path, lightning.EMACallback(schedule=0.999, save_average=False), epochs=10)
+    lag_warnings(run)
+    with pytest.warns(UserWarning, match="after 50 steps, the mean age of its weights is 48 steps"):
+        lightning.averaged_weights(run.checkpoint(50))
+
+
 def test_a_run_that_stops_early_with_a_lag_is_told_at_its_end(kind, tmp_path):
     run = kind(tmp_path, kind.Callback(schedule=0.95, save_average=False), epochs=14, stop=30)
     ((steps, message),) = lag_warnings(run)
