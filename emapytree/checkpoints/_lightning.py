@@ -4,10 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .._store import lag
-from .._store.checkpoint import recorded_settings
-from .._update.notices import Notices
-
 MARK = "emapytree_step"  # In a weights-only checkpoint that holds the average.
 _STATE_KEY = re.compile(r"emapytree(?:\[(?P<submodule>.*)\])?(?::(?P<name>[\w.-]+))?")
 
@@ -23,12 +19,3 @@ def saved_states(checkpoint: Mapping[str, Any]) -> list[tuple[str, str, dict[str
         return []
     found = ((_STATE_KEY.fullmatch(str(key)), state) for key, state in callbacks.items())
     return [(key["submodule"] or "", key["name"] or "", state) for key, state in found if key and "ema" in state]
-
-
-def warn_if_lagging(saved: Mapping[str, Any]) -> None:
-    """Give the warning of lag for an average's `state_dict`, unless its schedule was a user's own."""
-    with recorded_settings(saved) as settings:
-        timing = lag.saved_timing(settings)
-    if timing is not None:
-        steps = int(saved["step"])
-        Notices().if_lagging(timing, steps, lag.saved_mean_step(settings, steps, timing))

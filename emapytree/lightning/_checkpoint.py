@@ -1,5 +1,6 @@
 """Reading the averages in a Lightning checkpoint without a Trainer."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import integration
-from ..checkpoints._lightning import MARK, saved_states, warn_if_lagging
+from .. import checkpoints, integration
+from ..checkpoints._lightning import MARK, saved_states
 from ..integration import path_of_key, warn
 
 
@@ -79,8 +80,14 @@ def averaged_weights(
     for submodule, state in chosen:
         integration.stored_weights(state["ema"])  # Refuses a newer format.
         if state["averaging"]:
+            _warn_if_lagging(state["ema"])
             put_in(submodule, {path: state["ema"][key] for path, key in state["keys"].items()}, replaced)
-            warn_if_lagging(state["ema"])
         else:
             warn("the checkpoint was written before the warm-up ended, so these are the raw weights.")
     return weights
+
+
+def _warn_if_lagging(saved: Mapping[str, Any]) -> None:
+    """`extract` gives that warning. It refuses damaged counters, without which the weights can still be read."""
+    with contextlib.suppress(ValueError):
+        checkpoints.extract(saved)
