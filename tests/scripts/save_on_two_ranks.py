@@ -15,5 +15,5 @@ for dim in (0, 1):
     whole = {"w": torch.arange(35.0).view(5, 7) * (dim + 1), "row": torch.ones(1, 3) * dim}
     state = {key: distribute_tensor(value, mesh, [Shard(dim)]) for key, value in whole.items()}
     dcp.save({"app": {"model": state}}, checkpoint_id=f"{sys.argv[1]}/{dim}")
-dist.destroy_process_group()
+# The group is left to end with the process, since `destroy_process_group` sometimes hangs in torch 2.5.
 os._exit(0 if rank else os.waitstatus_to_exitcode(os.wait()[1]))
