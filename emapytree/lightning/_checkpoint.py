@@ -80,14 +80,16 @@ def averaged_weights(
     for submodule, state in chosen:
         integration.stored_weights(state["ema"])  # Refuses a newer format.
         if state["averaging"]:
-            _warn_if_lagging(state["ema"])
+            _warn_if_lagging(state)
             put_in(submodule, {path: state["ema"][key] for path, key in state["keys"].items()}, replaced)
         else:
             warn("the checkpoint was written before the warm-up ended, so these are the raw weights.")
     return weights
 
 
-def _warn_if_lagging(saved: Mapping[str, Any]) -> None:
-    """`extract` gives that warning. It refuses damaged counters, without which the weights can still be read."""
-    with contextlib.suppress(ValueError):
-        checkpoints.extract(saved)
+def _warn_if_lagging(state: Mapping[str, Any]) -> None:
+    """Have `extract` give the warning of lag for a callback's state. It is given no weights, which it would copy."""
+    keys_of_weights = set(state["keys"].values())
+    counters_and_settings = {key: value for key, value in state["ema"].items() if key not in keys_of_weights}
+    with contextlib.suppress(ValueError):  # The weights can be read even if the counters are damaged.
+        checkpoints.extract(counters_and_settings)
