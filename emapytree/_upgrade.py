@@ -13,6 +13,7 @@ from typing import Any
 from ._engine import Engine
 from ._store import store, supplied
 from ._store.clock import COUNTERS, Clock
+from ._store.homes import ModulePositions
 from ._tree import leaves, sharding
 from ._update import runners
 
@@ -35,6 +36,7 @@ _MOVED: dict[str, dict[str, type]] = {
     "_arrays": {"Spec": leaves.Spec},
     "_clock": {"Clock": _OldClock},
     "_overlap": {"Overlap": runners.Overlap},
+    "_store.homes": {"Homes": ModulePositions},
     "_read.clone": {"_Watched": _Watched, "_Live": SimpleNamespace},
     "_sharding": {"Sharding": sharding.Sharding},
     "_store": {"Slot": store.Slot, "Store": store.Store},

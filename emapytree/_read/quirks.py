@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._store.homes import owner_prefix
 from .._tree.walk import Walk
 
 # Their `train` leaves weights alone, and switching every transformer twice at each update would take milliseconds.
@@ -62,7 +63,7 @@ def float32_buffers(walk: Walk) -> set[str]:
     """transformers builds rotary frequencies in float32 for a model of any dtype. Rounded, they shift far positions."""
     owners = {prefix for prefix, module in walk.modules if type(module).__module__.startswith("transformers")}
     frequencies = (path for path in walk.non_persistent if path.endswith("inv_freq"))
-    return {path for path in frequencies if path[: path.rfind(".") + 1] in owners}
+    return {path for path in frequencies if owner_prefix(path) in owners}
 
 
 def ends_in_autocast_wrapper(module: nn.Module) -> bool:

@@ -59,7 +59,3 @@ class ModulePositions:
 def owner_prefix(path: str) -> str:
     """The prefix of the module that holds a leaf: "encoder.0." for "encoder.0.weight", and "" for "weight"."""
     return path[: path.rfind(".") + 1]
-
-
-# Pickles of release 0.2 have the class under this name, in this file.
-Homes = ModulePositions

@@ -4,12 +4,11 @@ Such a list has no names, so its tensors are matched with the `EMAModel`'s own b
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._tree.sharding import is_dtensor
+from .._tree.sharding import is_dtensor, local
 from ._tensors import HALVES
 from ._zero import full_shape, is_partitioned
 
@@ -94,12 +93,12 @@ def write(parameters: Sequence[Tensor], values: Sequence[Tensor]) -> None:
 
 def same_memory(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
     """Whether two lists are the same parameters, even if one has them as `.data` or detached."""
-    return [_local(tensor).data_ptr() for tensor in these] == [_local(tensor).data_ptr() for tensor in those]
+    return [local(tensor).data_ptr() for tensor in these] == [local(tensor).data_ptr() for tensor in those]
 
 
 def checksum(tensor: Tensor) -> Checksum:
     """Two sums over the bits of this rank's values. They are sums of integers, which every device adds alike."""
-    values = _local(tensor)
+    values = local(tensor).detach()
     if values.is_complex():
         values = torch.view_as_real(values)
     bits = values.float().view(torch.int32)
@@ -113,16 +112,8 @@ def checksum(tensor: Tensor) -> Checksum:
 
 def checksums_once_written(parameter: Tensor, value: Tensor) -> set[Checksum]:
     """The checksums that a parameter can have while it holds this value. A pipeline may cast it meanwhile."""
-    written = _local(value).to(parameter.device, parameter.dtype)
+    written = local(value).detach().to(parameter.device, parameter.dtype)
     dtypes = {written.dtype}
     if written.is_floating_point():
         dtypes.update(HALVES)
     return {checksum(written.to(dtype)) for dtype in dtypes}
-
-
-def _local(tensor: Any) -> Tensor:
-    """This rank's part of a DTensor, or else the tensor itself, detached."""
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
-    local: Tensor = tensor.detach()
-    return local
