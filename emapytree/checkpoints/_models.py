@@ -114,9 +114,10 @@ def _other_weights(entry: str, groups: dict[str, State], holder: State, not_tens
 
 
 def _is_network(entry: str, group: State) -> bool:
-    """Of what Lightning's callbacks keep, only an average is. A head called "metric_fc" is known by its matrix."""
-    if entry.startswith("callbacks."):
+    """Whether a group of tensors is a network's weights, and not a log or the notes of a callback."""
+    if entry.startswith("callbacks."):  # Of what Lightning's callbacks save, only an average counts.
         return _entries.names_an_average(entry)
+    # A name such as "metrics" marks a log. But a head may be called "metric_fc", and it has a matrix.
     has_matrix = any(_entries.is_weight(value) and len(value.shape) > 1 for value in group.values())
     return has_matrix or not _entries.names_statistics(entry)
 

@@ -53,7 +53,7 @@ class Series:
             self._check_last(last, paths)
         needs_order = needs_order or last is not None
         if self._is_run:
-            # Names that are alike show that the checkpoints belong together. Failing that, their order must.
+            # A run needs no order only for an equal mean of checkpoints whose names show that they belong together.
             needs_order = needs_order or weights is not None or _numbering.count_forms(paths) > 1
         ordered = self._sorted(paths, must_agree=needs_order)
         if weights is not None and not needs_order:
@@ -218,9 +218,10 @@ def _check_not_parts(folder: Path, numbered: list[Path]) -> None:
 
 
 def _check_one_series(folder: Path, numbered: list[Path]) -> None:
-    """A pretrained model or another experiment records a step too, which would give it a place in the series.
+    """Refuse a folder in which some checkpoints are named alike and others are not.
 
-    Names that all differ, as they do with a hash in each, are left to the recorded steps.
+    A pretrained model or another experiment records a step too, and would be sorted into the series by it. Names
+    that all differ, as they do with a hash in each, are let through, and are ordered by the recorded steps.
     """
     if 1 < _numbering.count_forms(numbered) < len(numbered):
         raise ValueError(
