@@ -105,8 +105,19 @@ def output_with(model, weights, x=X):
 
 
 GLOBAL_MODEL = None
+GLOBAL_TRAINER = None
 
 
 def double_if_there_is_a_model(module, inputs, output):
     """A hook that names a global, as those of scripts do. The fixture export-with-hook.pickle has it."""
     return output if GLOBAL_MODEL is module else 2 * output
+
+
+def add_the_global_bias(module, inputs, output):
+    """The fixture export-global.pickle has this hook."""
+    return output + GLOBAL_MODEL[3].bias
+
+
+def add_the_trainers_bias(module, inputs, output):
+    """The fixture export-trainer.pickle has this hook."""
+    return output + GLOBAL_TRAINER.scale * GLOBAL_TRAINER.model[3].bias

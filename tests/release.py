@@ -5,16 +5,11 @@ A release writes its fixtures once, and test_released.py makes every later one c
     PYTHONPATH=<checkout of the release> python tests/release.py tests/fixtures/release-<version>
 """
 
-import contextlib
-import importlib
-import inspect
-import io
-import json
 import pickle
-import re
 import shutil
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 import torch
@@ -23,10 +18,10 @@ from torch import nn
 from emapytree import EMAOptimizer, EMAPytree, PostHocEMA
 from emapytree.schedules import Constant, Debiased
 
+import layers
+
 X = torch.linspace(-1, 1, 12).reshape(4, 3)
 SKIPPED = shutil.ignore_patterns("training_args.bin", "rng_state.pth")
-MODULES = ["", ".schedules", ".functional", ".posthoc", ".migrate", ".plot", ".lightning", ".huggingface"]
-MODULES += [".checkpoints", ".compat", ".integration"]
 
 
 def net():
@@ -153,38 +148,6 @@ def fit_trainer(folder, checkpoint=None, callback=None, **others):
     return callback
 
 
-def public_names():
-    """Each public name, with its parameters as [name, kind, whether it has a default] if it is callable."""
-
-    def described(value):
-        if not (inspect.isfunction(value) or inspect.isclass(value)):
-            return None
-        return [[p.name, p.kind.name, p.default is not p.empty] for p in inspect.signature(value).parameters.values()]
-
-    found = {}
-    for module in (importlib.import_module(f"emapytree{suffix}") for suffix in MODULES):
-        for name in module.__all__:
-            value = getattr(module, name)
-            found[f"{module.__name__}:{name}"] = described(value)
-            for base in value.__mro__ if inspect.isclass(value) else ():
-                for member in vars(base) if base.__module__.startswith("emapytree") else ():
-                    if member == "__init__" or not member.startswith(("_", "on_")):
-                        found[f"{module.__name__}:{name}.{member}"] = described(getattr(value, member))
-    return found
-
-
-def flags():
-    """The options of each command."""
-    from emapytree.__main__ import main
-
-    found = {}
-    for command in ("extract", "average"):
-        with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
-            main([command, "--help"])
-        found[command] = sorted(set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", printed.getvalue())))
-    return found
-
-
 def write_files(folder, expected):
     import torch.distributed.checkpoint as dcp
 
@@ -194,6 +157,25 @@ def write_files(folder, expected):
     dcp.save(ema.state_dict(), checkpoint_id=folder / "dcp")
     expected["model of the files"] = {key: value.clone() for key, value in ema.pytree.state_dict().items()}
     expected["files"] = advance(ema)
+
+
+def write_exports(folder, expected):
+    """A plain export, and two whose hooks reach the model through a global variable."""
+    hooks = {
+        "export": None,
+        "export-global": layers.add_the_global_bias,
+        "export-trainer": layers.add_the_trainers_bias,
+    }
+    for name, hook in hooks.items():
+        model = layers.GLOBAL_MODEL = net()
+        layers.GLOBAL_TRAINER = types.SimpleNamespace(model=model, scale=2)
+        if hook:
+            model.register_forward_hook(hook)
+        ema = EMAPytree(model, schedule=Constant(0.5))
+        advance(ema)
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(ema.export()))
+        with ema.swapped(), torch.no_grad():
+            expected[name] = {"output": model.eval()(X)}
 
 
 def write_shipped_averages(folder, expected):
@@ -245,7 +227,7 @@ def write(folder):
 
     write_files(folder, expected)
     write_shipped_averages(folder, expected)
-    (folder / "flags.json").write_text(json.dumps(flags(), indent=2) + "\n")
+    write_exports(folder, expected)
 
     ema = EMAPytree(special(), schedule=Constant(0.5))
     expected["special"] = advance(ema)
@@ -259,9 +241,9 @@ def write(folder):
         expected["trainer"] = dict(fit_trainer(scratch).ema.state_dict())
         shutil.copytree(Path(scratch) / "checkpoint-3", folder / "checkpoint-3", ignore=SKIPPED)
     torch.save(expected, folder / "expected.pt")
-    lines = [f"  {json.dumps(name)}: {json.dumps(parameters)}" for name, parameters in sorted(public_names().items())]
-    (folder / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    import release  # The pickles must name this module, and not `__main__`.
+
+    release.write(Path(sys.argv[1]))

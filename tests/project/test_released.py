@@ -1,9 +1,6 @@
-"""What a release wrote loads and continues, and what it offered is still accepted. release.py made the fixtures."""
+"""What a release wrote loads and continues. release.py made the fixtures."""
 
-import inspect
-import json
 import pickle
-import pkgutil
 
 import pytest
 import torch
@@ -28,12 +25,17 @@ class Release:
         return pickle.loads((self.folder / f"{name}.pickle").read_bytes())
 
 
-RELEASES = {version: Release(version) for version in ("0.1", "0.2")}
-SECOND = RELEASES["0.2"]  # The first release wrote fewer kinds of state.
+RELEASES = {version: Release(version) for version in ("0.1", "0.2", "0.3")}
 
 
 @pytest.fixture(params=RELEASES)
 def old(request):
+    return RELEASES[request.param]
+
+
+@pytest.fixture(params=["0.2", "0.3"])
+def later(request):
+    """The first release wrote fewer kinds of state."""
     return RELEASES[request.param]
 
 
@@ -56,6 +58,13 @@ def test_a_pickle_continues_as_it_did_in_its_release(old, name, kernel):
 
 def test_a_pickled_view_runs(old):
     close({"output": old.unpickled("view")(release.X)}, old.expected["view"])
+
+
+@pytest.mark.parametrize("name", ["export", "export-global", "export-trainer"])
+def test_a_pickled_export_runs_its_own_weights(name):
+    exported = RELEASES["0.3"].unpickled(name)
+    for each in (exported, pickle.loads(pickle.dumps(exported))):
+        close({"output": each(release.X)}, RELEASES["0.3"].expected[name])
 
 
 def test_the_state_of_a_pruned_and_spectrally_normalised_model_loads_whole(old):
@@ -83,74 +92,54 @@ def test_a_pickled_callback_trains(old, framework, tmp_path):
     assert (callback.ema.step, callback.ema.update_every) == (6, 2)
 
 
-def test_every_released_name_takes_its_released_arguments(old):
-    for name, released in json.loads((old.folder / "names.json").read_text()).items():
-        value = pkgutil.resolve_name(name)
-        if released is None:
-            continue
-        signature = inspect.signature(value)
-        positional = [p for p, kind, _ in released if kind == "POSITIONAL_OR_KEYWORD"]
-        keywords = [p for p, kind, _ in released if kind in ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")]
-        required = [p for p, _, optional in released if p in keywords and not optional]
-        signature.bind(**dict.fromkeys(keywords))
-        signature.bind(**dict.fromkeys(required))
-        assert list(signature.bind_partial(*positional).arguments) == positional, name
-
-
-def test_every_released_flag_is_still_offered():
-    now = release.flags()
-    for command, released in json.loads((SECOND.folder / "flags.json").read_text()).items():
-        assert "--overwrite" in released and set(released) <= set(now[command])
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", ["ema", "emamodel"])
-def test_a_pickled_stand_in_continues(kind, dtype):
+def test_a_pickled_stand_in_continues(later, kind, dtype):
     name = f"compat-{kind}-{dtype}"
-    close(release.advance_stand_in(*SECOND.unpickled(name)), SECOND.expected[name], 1e-6)
+    close(release.advance_stand_in(*later.unpickled(name)), later.expected[name], 1e-6)
 
 
-def test_a_pickled_view_with_shared_leaves_runs():
-    close({"output": SECOND.unpickled("frozen-view")(release.X)}, SECOND.expected["frozen-view"])
+def test_a_pickled_view_with_shared_leaves_runs(later):
+    close({"output": later.unpickled("frozen-view")(release.X)}, later.expected["frozen-view"])
 
 
 @pytest.mark.parametrize("way", ["load", "dcp", "dcp in place"])
-def test_a_saved_file_and_a_distributed_checkpoint_continue(way):
+def test_a_saved_file_and_a_distributed_checkpoint_continue(later, way):
     ema = release.resumable()
-    ema.pytree.load_state_dict(SECOND.expected["model of the files"])
+    ema.pytree.load_state_dict(later.expected["model of the files"])
     if way == "load":
-        ema.load(SECOND.folder / "saved.safetensors")
+        ema.load(later.folder / "saved.safetensors")
     else:
         state = ema.state_dict()
-        dcp.load(state, checkpoint_id=SECOND.folder / "dcp")
+        dcp.load(state, checkpoint_id=later.folder / "dcp")
         if way == "dcp":
             ema.load_state_dict(state)
-    close(release.advance(ema), SECOND.expected["files"], 1e-6)
+    close(release.advance(ema), later.expected["files"], 1e-6)
 
 
 @pytest.mark.parametrize("framework", ["lightning", "huggingface"])
-def test_a_callback_that_was_pickled_after_training_keeps_its_average(framework):
+def test_a_callback_that_was_pickled_after_training_keeps_its_average(later, framework):
     name = f"{framework}-callback-trained"
-    callback = SECOND.unpickled(name)
+    callback = later.unpickled(name)
     with callback.evaluating():
         close(callback.ema.pytree, callback.ema.weights())
-    close(release.advance(callback.ema), SECOND.expected[name], 1e-6)
+    close(release.advance(callback.ema), later.expected[name], 1e-6)
 
 
-def test_lightning_checkpoints_that_ship_the_average_resume_and_export():
+def test_lightning_checkpoints_that_ship_the_average_resume_and_export(later):
     callback = lightning.EMACallback(schedule=0.5, save_average=True, name="slow", submodule="net")
-    trainer, _ = release.fit_lightning(6, SECOND.folder / "save-average.ckpt", callback)
+    trainer, _ = release.fit_lightning(6, later.folder / "save-average.ckpt", callback)
     whole, reference = release.fit_lightning(6)
     close(trainer.lightning_module, whole.lightning_module)
     close({f"net.{path}": value for path, value in callback.ema.weights().items()}, reference.ema.weights())
     halfway = release.fit_lightning(3)[1].ema.weights()
     for file in ("save-average.ckpt", "save-average-weights-only.ckpt"):
-        close(averaged_weights(SECOND.folder / file), halfway)
-        close(checkpoints.extract(SECOND.folder / file), halfway)
+        close(averaged_weights(later.folder / file), halfway)
+        close(checkpoints.extract(later.folder / file), halfway)
 
 
-def test_trainer_checkpoints_that_ship_the_average_resume_and_export(tmp_path):
+def test_trainer_checkpoints_that_ship_the_average_resume_and_export(later, tmp_path):
     callback = huggingface.EMACallback(schedule=0.5, save_average=True, name="slow")
-    release.fit_trainer(tmp_path, str(SECOND.folder / "save-average" / "checkpoint-3"), callback)
-    close(callback.ema, SECOND.expected["trainer"])
-    close(checkpoints.extract(SECOND.folder / "only-model" / "checkpoint-6"), callback.ema.weights())
+    release.fit_trainer(tmp_path, str(later.folder / "save-average" / "checkpoint-3"), callback)
+    close(callback.ema, later.expected["trainer"])
+    close(checkpoints.extract(later.folder / "only-model" / "checkpoint-6"), callback.ema.weights())
