@@ -10,6 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.torch_version import TorchVersion
+
+# Before it, a file can run code in spite of `weights_only`: CVE-2025-32434 and GHSA-63cw-57p8-fm3p.
+_FIRST_SAFE_TORCH = "2.10"
 
 
 class MappingRefusedError(OSError):
@@ -22,11 +26,9 @@ def _harmless(exact: bool) -> list[Any]:
     native_path = type(pathlib.Path())
     allowed: list[Any] = [argparse.Namespace, types.SimpleNamespace, range, slice, set, frozenset]
     allowed += [datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone]
-    allowed += [pathlib.PurePosixPath, pathlib.PureWindowsPath, native_path, torch.torch_version.TorchVersion]
+    allowed += [pathlib.PurePosixPath, pathlib.PureWindowsPath, native_path, TorchVersion]
     allowed += [np.ndarray, np.dtype, *rebuilders, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDSU"}]
-    if torch.__version__ < "2.6":
-        return allowed
-    # Later versions of torch can allow a class under the name that another NumPy, Python or system wrote.
+    # A class is also allowed under the name that another NumPy, Python or system wrote.
     allowed += [(f, f"numpy.{core}.multiarray.{f.__name__}") for f in rebuilders for core in ("core", "_core")]
     paths = {"PosixPath": pathlib.PurePosixPath, "WindowsPath": pathlib.PureWindowsPath}
     paths[native_path.__name__] = native_path
@@ -50,10 +52,17 @@ def load(file: Any, path: pathlib.Path, trusted: bool, *, exact: bool = False, *
 
     With `exact`, the result is fit to be saved again: no container is replaced by a plainer one.
     """
-    already = torch.serialization.get_safe_globals()  # Leaving the block would take these away from the user.
+    if not trusted and TorchVersion(torch.__version__) < _FIRST_SAFE_TORCH:
+        raise ValueError(
+            f"{path} is a pickle, and torch {torch.__version__} cannot keep one from running code. Upgrade torch to "
+            f"{_FIRST_SAFE_TORCH} or later, or pass trusted=True (--trusted), but only for a file of your own."
+        )
     try:
+        if trusted:
+            return torch.load(file, map_location="cpu", weights_only=False, **options)
+        already = torch.serialization.get_safe_globals()  # Leaving the block would take these away from the user.
         with torch.serialization.safe_globals([item for item in _harmless(exact) if item not in already]):
-            return torch.load(file, map_location="cpu", weights_only=not trusted, **options)
+            return torch.load(file, map_location="cpu", weights_only=True, **options)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"{path} needs code that cannot be imported ({error}). Install what wrote it.") from error
     except Exception as error:  # A damaged pickle can raise anything.
