@@ -4,13 +4,9 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn, TextIO
 
-from . import checkpoints
-from ._base import files
-from ._base.errors import names
-from .checkpoints import _extract, _models
+from .checkpoints import _average, _entries, _extract, _side_files
 from .checkpoints._output import Output
 from .checkpoints._reader import Reader
 from .checkpoints._series import Series
@@ -60,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _extract_command(options: argparse.Namespace) -> str:
-    output = Output(options.out, options.overwrite, [files.local_path(options.source)])
+    output = Output(options.out, options.overwrite, [_entries.local_path(options.source)])
     with Reader(options.trusted) as reader:
         found = _extract.find(options.source, options.key, reader)
         count = found.write(output, reader)
@@ -69,36 +65,32 @@ def _extract_command(options: argparse.Namespace) -> str:
         facts.append(f"under {found.average.entry!r}")
     if found.average.step:
         facts.append(f"step {found.average.step}")
-    return f"Found an average in {options.source} ({', '.join(facts)}). Wrote {count} tensors to {options.out}."
+    is_marked = options.key is None or not found.average.by_name_alone
+    what = f"Found {'an average' if is_marked else 'the chosen weights'} in {options.source} ({', '.join(facts)})."
+    left_out = [] if output.is_file else _side_files.report(found.like)
+    return " ".join([what, *left_out, f"Wrote {count} tensors to {options.out}."])
 
 
 def _average_command(options: argparse.Namespace) -> str:
-    series = Series(options.sources, options.out, options.trusted)
+    series = Series(options.sources, options.out, options.key, options.trusted)
     sources, weights = series.choose(options.last, options.weights, needs_order=options.decay is not None)
-    taken = _what_is_taken(sources[-1], options)
-    checkpoints.average(
+    _, left_out = _average.run(
         sources,
         weights or options.decay,
-        out=options.out,
-        key=options.key,
+        Output(options.out, options.overwrite, sources),
+        options.key,
         keep_layout=options.keep_layout,
-        overwrite=options.overwrite,
         trusted=options.trusted,
-        progress=not options.quiet,
+        progress=not options.quiet and sys.stderr.isatty(),
+        distinct=options.last is not None,
     )
     shown = [str(source) for source in sources]
     if weights:
         shown = [f"{source} (weight {weight:g})" for source, weight in zip(sources, weights)]
     if len(shown) > 8:
         shown[3:-3] = ["..."]
-    return f"Found {len(sources)} to average: {', '.join(shown)}.{taken} Wrote their mean to {options.out}."
-
-
-def _what_is_taken(source: Path, options: argparse.Namespace) -> str:
-    """A sentence that names the weights that are not averaged, if the source has any."""
-    with Reader(options.trusted) as reader:
-        model = _models.load(source, str(source), options.key, reader, exact=False)
-    return f" Did not average {names(model.others)}." if model.others else ""
+    found = f"Found {len(sources)} to average: {', '.join(shown)}."
+    return " ".join(filter(None, [found, left_out, f"Wrote their mean to {options.out}."]))
 
 
 def _say(text: str, stream: TextIO) -> None:
@@ -111,17 +103,20 @@ def _say(text: str, stream: TextIO) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     command = _extract_command if options.command == "extract" else _average_command
-    with warnings.catch_warnings():
+    # Warnings are about a result, so a refusal is printed without them.
+    with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "emapytree")
-        warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}", sys.stderr)
         try:
-            _say(command(options), sys.stdout)
+            report = command(options)
         except (OSError, TypeError, ValueError) as error:
             _say(f"error: {error}", sys.stderr)
             return 1
         except KeyboardInterrupt:
             _say("error: Interrupted.", sys.stderr)
             return 130
+    for warning in caught:
+        _say(f"warning: {warning.message}", sys.stderr)
+    _say(report, sys.stdout)
     return 0
 
 

@@ -37,7 +37,7 @@ def import_state(
         parameters: For a layout without names, the live parameters in the order that the other library
             was given them. By default, all or else the trainable ones, in the model's order.
         key: Which average is meant, if there are several or none is marked as one. Dots reach nested entries.
-        trusted: Whether to allow real unpickling, which can run any code.
+        trusted: Whether to allow real unpickling, which can run any code. Before torch 2.10, every pickle needs it.
 
     Raises:
         ValueError: If the checkpoint has no average, has several, or has one that does not fit the model.

@@ -3,16 +3,18 @@
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 from torch import Tensor
+from tqdm import tqdm
 
 from .. import schedules
 from .._base import arguments
 from .._base.errors import names, warn
-from . import _entries, _formats, _keeping, _matching, _models, _tensors
+from . import _adapters, _entries, _formats, _keeping, _matching, _models, _numbering, _side_files, _tensors
 from ._entries import Source
 from ._mean import Mean
 from ._models import Model
@@ -52,22 +54,25 @@ def average(  # type: ignore[misc]
 
     Args:
         sources: State dicts, training checkpoints, files or folders, oldest first.
-        weights: A number for each source, or None for equal ones. A schedule or a decay gives the average that one
-            update with each source would have made.
+        weights: A number for each source, which may be negative, or None for equal ones. A schedule or a decay gives
+            the average that one update with each source would have made.
         out: Where to write the result: a .safetensors or .pt file, or else a folder, which also gets the last
-            source's config and tokenizer.
+            source's configs, tokenizer, processors and model code, and the files that those name.
         key: The entry that holds the model, if a checkpoint has several. In a folder, it is a file or a subfolder.
+            Dots reach further in, also into a prefix of the names, as in "state_dict.ema.ema_model".
         keep_layout: Whether to give the last source's whole checkpoint with the mean in place of its weights, so
-            that the code that wrote it loads it.
-        overwrite: Whether to replace an earlier result at `out`. Other files in a folder stay.
-        trusted: Whether to allow real unpickling, which can run any code.
-        progress: Whether to show a progress bar.
+            that the code that wrote it loads it. `out` must then be a file for a file, and a folder for a folder.
+        overwrite: Whether to replace an earlier result at `out`. Other files in a folder stay. A source, and a
+            folder with another model or with training state, are never replaced.
+        trusted: Whether to allow real unpickling, which can run any code. Before torch 2.10, every pickle needs it.
+        progress: Whether to show a progress bar, and to name what was left out.
 
     Returns:
         The mean as a `state_dict`, or with `keep_layout` as a checkpoint. With `out`, the path that was written.
 
     Raises:
-        ValueError: If the sources differ in their keys, shapes or dtypes, or it is unclear which entry is the model.
+        ValueError: If the sources differ in their keys, shapes or dtypes, or their mean would not be a whole,
+            working model. Nothing is written then.
 
     Examples:
         >>> import torch
@@ -78,32 +83,52 @@ def average(  # type: ignore[misc]
         >>> checkpoints.average(sources, [3, 1], progress=False)
         {'w': tensor([1.5000, 2.0000])}
     """
-    from tqdm import tqdm
-
     if isinstance(sources, str | os.PathLike | Mapping | set | frozenset) or not isinstance(sources, Iterable):
         raise TypeError(f"sources must be a list of checkpoints, oldest first, but is a {type(sources).__name__}.")
     # A generator may give one model's `state_dict()` again and again, with other values in it each time.
     listed = list(map(_detached, sources) if isinstance(sources, Iterator) else sources)
     if not listed:
         raise ValueError("sources is empty. Check the path or the pattern that should have listed the checkpoints.")
-    shares = _shares(weights, len(listed))
     _entries.check_key(key)
     keep_layout = arguments.flag("keep_layout", keep_layout)
-    paths = [_entries.path_of(source) for source in listed]
-    output = None if out is None else Output(out, overwrite, paths)
+    output = None if out is None else Output(out, overwrite, map(_entries.path_of, listed))
+    result, left_out = run(listed, weights, output, key, keep_layout=keep_layout, trusted=trusted, progress=progress)
+    if progress and left_out:
+        print(left_out, file=sys.stderr)
+    return result
+
+
+def run(
+    sources: Sequence[Source],
+    weights: Weights,
+    output: Output | None,
+    key: str | None,
+    *,
+    keep_layout: bool,
+    trusted: bool,
+    progress: bool,
+    distinct: bool = False,
+) -> tuple[dict[str, Any] | Path, str]:
+    """The result of `average`, and a report of what it left out. With `distinct`, no two sources may be equal."""
+    paths = [_entries.path_of(source) for source in sources]
+    if callable(weights) or isinstance(weights, numbers.Real):
+        _check_oldest_first([path for path in paths if path])
+    shares = _shares(weights, len(sources))
     with Reader(trusted) as reader:
         models = []
-        for index, (source, path) in enumerate(zip(listed, paths)):
-            is_kept = keep_layout and index == len(listed) - 1
+        for index, (source, path) in enumerate(zip(sources, paths)):
+            is_kept = keep_layout and index == len(sources) - 1
             models.append(_models.load(source, str(path or f"sources[{index}]"), key, reader, exact=is_kept))
+            if not keep_layout:
+                models[-1].complete()
         columns = _matching.columns(models)
         if keep_layout:
             _keeping.check(models[-1], output)
-        _warn_of_repeats(models)
-        _warn_of_left_out(models, key, keep_layout)
-        summed = [column[-1] for name, column in columns.items() if not name.endswith("_extra_state")]
-        total = sum(map(_tensors.nbytes, summed))
-        with tqdm(total=total, desc="average", unit="B", unit_scale=True, disable=not progress) as bar:
+        _check_whole(models, key, keep_layout, trusted)
+        _adapters.check(models, columns, shares)
+        _matching.check_distinct(models, columns, shares, strictly=distinct)
+        total = sum(_tensors.nbytes(column[-1]) for name, column in columns.items() if "_extra_state" not in name)
+        with tqdm(total=total, desc="average", unit="B", unit_scale=True, disable=not progress, leave=False) as bar:
             mean = Mean(shares, [model.label for model in models], bar.update)
             state = {name: mean.of(name, column) for name, column in columns.items()}
             state = _entries.with_versions(state, models[-1].weights)
@@ -111,61 +136,65 @@ def average(  # type: ignore[misc]
             if output is not None:
                 _write(output, state, models, reader, keep_layout)
                 result = output.path
-            elif keep_layout:
-                result = _keeping.checkpoint_with(state, models[-1])
             else:
-                result = _entries.copied(state)
-    mean.warn()
-    return result
+                result = _keeping.checkpoint_with(state, models[-1]) if keep_layout else _entries.copied(state)
+            bar.leave = True  # After a refusal, no bar stays above the error.
+    last = models[-1]
+    report = [f"Did not average {names(others)}."] if (others := last.networks + last.averages) else []
+    if output and not output.is_file and not keep_layout:
+        report += _side_files.report(last.like)
+    return result, " ".join(report)
 
 
 def _write(output: Output, state: dict[str, Any], models: list[Model], reader: Reader, keep_layout: bool) -> None:
     last = models[-1]
     metadata = agreed(model.metadata for model in models)
-    if _matching.ADAPTER_METADATA in last.metadata:  # Its scales agree, but it lists a set in any order.
-        metadata[_matching.ADAPTER_METADATA] = last.metadata[_matching.ADAPTER_METADATA]
-    if not keep_layout:
-        metadata.pop("tied", None)  # Our own note, about keys that the result does not have.
-    with output.writing(reader) as path:
-        if keep_layout:
-            _keeping.write(path, state, last, metadata)
-        elif output.is_file:
-            _formats.write_file(path, state, metadata)
-        else:
-            like = next((model.like for model in reversed(models) if model.like), None)
-            _formats.write_model_folder(path, state, metadata, like)
-
-
-def _warn_of_repeats(models: list[Model]) -> None:
-    """A path that is given twice is meant twice. A link such as last.pt is most likely not."""
-    first_labels: dict[str, str] = {}
-    for model in models:
-        if model.source:
-            first = first_labels.setdefault(os.path.realpath(model.source), model.label)
-            if first != model.label:
-                warn(f"{first} and {model.label} are one checkpoint, which counts twice. Leave one out.")
-
-
-def _warn_of_left_out(models: list[Model], key: str | None, keep_layout: bool) -> None:
-    last = models[-1]
-    if last.not_tensors:
-        warn(f"{last.label}: {_entries.left_out_warning(last.not_tensors)}")
-    if key is not None:
-        return
+    if _adapters.METADATA in last.metadata:  # Its scales agree, but it lists a set in any order.
+        metadata[_adapters.METADATA] = last.metadata[_adapters.METADATA]
+    if keep_layout and output.is_file:
+        return output.write_file(_keeping.file(state, last, metadata, output.path), reader)
     if keep_layout:
-        if last.others:
+        return output.write_folder(_keeping.folder(state, last, metadata), reader)
+    metadata.pop("tied", None)  # Our own note, about keys that the result does not have.
+    if output.is_file:
+        return output.write_file(_formats.writer(state, metadata), reader)
+    described = next((model for model in reversed(models) if model.like), last)
+    if described.like and described.like != described.file:
+        state = _formats.as_saved(state, reader.load(described.like), described.like)
+    return output.write_folder(_formats.model_folder(state, metadata, described.like), reader)
+
+
+def _check_oldest_first(paths: list[Path]) -> None:
+    """`sorted` puts step-10 before step-9, and a glob has no order at all."""
+    ranks = _numbering.ranks(paths) if len(paths) > 1 else None
+    if ranks and ranks != sorted(ranks):
+        raise ValueError(
+            f"A decay needs the sources oldest first, and by their names {names(map(str, paths))} are not. Sort them "
+            f"by their steps, or pass a weight for each."
+        )
+
+
+def _check_whole(models: list[Model], key: str | None, keep_layout: bool, trusted: bool) -> None:
+    """Where no key chooses, the user means all the networks. An average beside the model is no missing part of it."""
+    last = models[-1]
+    in_folder = _models.networks_in_folder(models, trusted)
+    if keep_layout:
+        if kept := in_folder + ([] if last.by_key else last.networks + last.averages):
             warn(
-                f"{last.label} also has weights in {names(last.others)}, which are kept as they are. If your code "
-                f"loads those, average them with key= (--key)."
+                f"{last.label} also has weights in {names(kept)}, which are kept as they are. If your code loads "
+                f"those, average them with key= (--key)."
             )
         return
-    # An average that was saved beside the model is no missing part of it.
-    labels = {other: model.label for model in models for other in model.others if not _entries.names_an_average(other)}
-    if labels:
-        warn(
-            f"the weights in {names(labels)} of {names(dict.fromkeys(labels.values()))} are left out. Average each "
-            f"separately, with key= (--key)."
-        )
+    found = [(model.label, model.entry, model.networks) for model in models if not model.by_key]
+    if last.file:
+        found.append((last.label, last.file.name, in_folder))
+    for label, own, others in found:
+        if others:
+            raise ValueError(
+                f"{label} has weights in {names(others)} beside {own!r}, which the result would lack. Average each "
+                f"on its own, as with key={_entries.join(key or '', own)!r} (--key), or pass keep_layout=True "
+                f"(--keep-layout)."
+            )
 
 
 def _detached(source: Any) -> Any:

@@ -14,6 +14,7 @@ from .._base import files
 from .._base.errors import names
 from ..integration import path_of_key
 from . import _tensors
+from ._optimizers import without_optimizers
 from ._tensors import AnyTensor
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -27,9 +28,7 @@ TRAINING_STEP_KEYS += ["iteration", "iter", "iter_num"]
 _AVERAGE_STEP_KEYS = ("ema_step", "ema_updates", "num_updates", "updates", *TRAINING_STEP_KEYS)
 _RAW = {"non", "no", "not", "without", "pre", "before", "raw", "online", "original", "backup", "collected"}
 _STATISTICS = {"grad", "grads", "gradient", "gradients", "loss", "losses", "metric", "metrics", "stats", "fisher"}
-_NOT_WEIGHTS = {"opt", "optim", "optimizer", "optimizers", "scheduler", "schedulers", "scaler", "rng", "loops"}
-_NOT_WEIGHTS |= {"args", "cfg", "config", "hparams"}  # Reading an entry of a Hydra config can raise.
-_HYPERPARAMETERS = re.compile(r"hyper[-_ ]?param", re.IGNORECASE)
+_SETTINGS = re.compile(r"args|cfg|config|hparams|loops|.*hyper[-_ ]?param.*", re.IGNORECASE)
 _MOST_DEPTH = 50
 _MOST_REPEATS = 1000
 
@@ -43,10 +42,19 @@ def naming(label: object) -> Iterator[None]:
         raise ValueError(f"{label}: {error}") from error.__cause__
 
 
+def local_path(path: str | os.PathLike[str]) -> Path:
+    if not os.fspath(path):
+        raise ValueError("A path is empty, as when a variable is not set. For the working folder, pass '.'.")
+    try:
+        return files.local_path(path)
+    except RuntimeError as error:
+        raise ValueError(f"{path} starts with the home folder of no known user. Write the path in full.") from error
+
+
 def path_of(source: Any) -> Path | None:
     """None for a state that is in memory."""
     if isinstance(source, str | os.PathLike):
-        return files.local_path(source)
+        return local_path(source)
     if not isinstance(source, Mapping):
         raise TypeError(f"A checkpoint must be a path or a dict, but is a {type(source).__name__}. Pass its state.")
     return None
@@ -113,39 +121,35 @@ def with_versions(values: dict[str, Any], *likes: Any) -> dict[str, Any]:
 def checked_state(loaded: Any) -> State:
     """A whole checkpoint as a state, or a refusal if a search of its entries would not end soon."""
     whole = as_state(loaded) or {}
-    visits: dict[int, list[Any]] = {}  # Each entry, once for each visit. Holding it keeps its id from being reused.
-    pending = [(whole, 0)]
-    while pending:
-        state, depth = pending.pop()
-        if depth > _MOST_DEPTH:
-            raise ValueError(f"It contains itself, or is nested over {_MOST_DEPTH} deep. Pass the weights alone.")
-        for key, child in children(state):
-            if any(children(child)):
-                pending.append((child, depth + 1))
-                visits.setdefault(id(state[key]), []).append(state[key])
-                if len(visits[id(state[key])]) > _MOST_REPEATS:
-                    raise ValueError(f"It holds {key!r} over {_MOST_REPEATS} times. Pass the weights alone.")
-    return whole
+    level = [whole]
+    for _ in range(_MOST_DEPTH):
+        found = [(id(state[key]), child) for state in level for key, child in children(state) if any(children(child))]
+        level = [child for _, child in found]
+        if not level:
+            return whole
+        if len(found) - len(dict(found)) > _MOST_REPEATS:
+            break
+    raise ValueError("It contains itself, or is nested too deeply to be searched. Pass the weights alone.")
 
 
 def children(state: State) -> Iterator[tuple[str, State]]:
     """The entries in which there could be weights."""
-    for key, value in state.items():
+    for key, value in without_optimizers(state).items():
         if isinstance(value, AnyTensor | str | int | float) or key.endswith("_extra_state"):
             continue
-        if _may_name_weights(key) and (child := as_state(value)):
+        # Reading an entry of a Hydra config can raise.
+        is_settings = _SETTINGS.fullmatch(key) or type(value).__module__.startswith("omegaconf")
+        child = {} if is_settings else as_state(value) or {}
+        if "param_groups" in child:  # An optimizer, which may keep an average too.
+            child = {name: item for name, item in child.items() if names_an_average(name)}
+        if child:
             yield key, child
-
-
-def _may_name_weights(key: str) -> bool:
-    if key.startswith("ema-"):  # A callback's name may be any word.
-        return True
-    return _words(key).isdisjoint(_NOT_WEIGHTS) and not _HYPERPARAMETERS.search(key)
 
 
 def weights_in(state: State) -> dict[str, Any]:
     """What a `state_dict` has, without the notes that were saved among it."""
-    weights = {key: x for key, x in state.items() if isinstance(x, AnyTensor) or key.endswith("_extra_state")}
+    entries = without_optimizers(state).items()
+    weights = {key: x for key, x in entries if isinstance(x, AnyTensor) or key.endswith("_extra_state")}
     return with_versions(weights, state)
 
 
@@ -154,15 +158,16 @@ def copied(state: State) -> dict[str, Any]:
     return with_versions({key: _tensors.copied(value) for key, value in state.items()}, state)
 
 
-def left_out(state: State) -> list[str]:
-    """The entries that look like weights, but that `weights_in` does not take."""
+def not_flat(state: State) -> str:
+    """Why `weights_in` would lose some of these weights. Empty if it would not."""
     arrays = [key for key, x in state.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.size > 1]
     nested = [key for key, child in children(state) if not names_an_average(key) and groups(child, "other")]
-    return [key for key in arrays + nested if not names_raw_weights(key)]
+    lost = names(key for key in arrays + nested if not names_raw_weights(key))
+    return lost and f"{lost} lie among the weights but are not tensors, and would be lost. Pass a flat dict of tensors."
 
 
-def left_out_warning(keys: list[str]) -> str:
-    return f"{names(keys)} lie among the weights but are not tensors, and are left out. Pass a flat dict of tensors."
+def is_flat(checkpoint: Any) -> bool:
+    return isinstance(checkpoint, Mapping) and all(isinstance(value, AnyTensor) for value in checkpoint.values())
 
 
 def is_weight(value: Any) -> bool:
@@ -224,11 +229,11 @@ def step_in(state: State, keys: Iterable[str] = _AVERAGE_STEP_KEYS) -> int | Non
 
 def descend(state: State, key: str) -> tuple[State, State] | None:
     """The entry at a dotted key, and the one that holds it."""
-    for name, value in state.items():
+    for name, value in without_optimizers(state).items():
         child = as_state(value) if f"{key}.".startswith(f"{name}.") else None
         if child is not None and (found := (child, state) if key == name else descend(child, key[len(name) + 1 :])):
             return found
-    inner = under(f"{key}.", state)
+    inner = under(f"{key}.", without_optimizers(state))
     return (inner, {}) if inner else None
 
 

@@ -9,7 +9,6 @@ from .._base.errors import names
 from . import _entries
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")  # As in model.pth.tar.
-FOREIGN_SUFFIXES = (".distcp", ".pkl", ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite")  # Weights, too.
 DCP_METADATA = ".metadata"
 _STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model", "pytorch_lora_weights")
 # In the order in which `from_pretrained` looks, and then where FSDP's checkpoints are.
@@ -19,10 +18,11 @@ _USUAL = [
 _USUAL += ["pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"]
 _INDEX = re.compile(r"\.index(\.[\w-]+)?\.json$")  # A variant's is named as in model.safetensors.index.fp16.json.
 _SHARD = re.compile(r"-\w+-of-\d+\.")
+_REGISTERED = re.compile(r"custom_checkpoint_\d+\.pkl|model_\d+\.safetensors|pytorch_model_\d+\.bin")
 _SNAPSHOT = "step-*-" + "[0-9a-f]" * 16 + ".safetensors"
 _TRAINING_STATE = re.compile(
-    r"(opt(?=_?\d*\.pt)|optim|optimizer|(lr_)?scheduler|scaler|sampler|rng(_state)?|random_states|dl_state_dict|training_args"
-    r"|trainer_state)(?![a-z])"
+    r"(opt(?=_?\d*\.pt)|optim|optimizer|(lr_)?scheduler|scaler|sampler|rng|random_states|dl_state_dict"
+    r"|training_args|trainer_state)(_states?(_dict)?)?(?![a-z])(?P<rest>[^.]*)"
 )
 
 
@@ -32,6 +32,10 @@ def is_index(path: Path) -> bool:
 
 def is_distributed(path: Path) -> bool:
     return (path / DCP_METADATA).is_file()
+
+
+def is_plain_folder(path: Path) -> bool:
+    return path.is_dir() and not is_distributed(path)
 
 
 def is_usual(path: Path) -> bool:
@@ -44,10 +48,15 @@ def holds_tensors(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES or is_index(path)
 
 
-def is_training_state(path: Path) -> bool:
-    """Whether this is named as the state of an optimizer, a scheduler or the like."""
+def is_training_state(path: Path, *, surely: bool = False) -> bool:
+    """Whether this is named as the state of an optimizer or the like. With `surely`, scaler_net.pt is not."""
     could_be = holds_tensors(path) or path.suffix in ("", ".pkl") or path.name == "trainer_state.json"
-    return could_be and bool(_TRAINING_STATE.match(path.name.lower()))
+    match = _TRAINING_STATE.match(path.name.lower()) if could_be else None
+    return match is not None and not (surely and re.search("[a-z]", match["rest"]))
+
+
+def is_readme(path: Path) -> bool:
+    return path.name.lower().partition(".")[0] == "readme"
 
 
 def check_not_snapshots(path: Path) -> None:
@@ -71,7 +80,7 @@ def usual_weights(folder: Path) -> Path | None:
 def weight_files(folder: Path) -> list[Path]:
     """The files in a folder that are named as weights. An index stands for its shards."""
     found = [path for path in visible(folder) if holds_tensors(path) and not path.is_dir()]
-    found = [path for path in found if not is_training_state(path) and not _SHARD.search(path.name)]
+    found = [path for path in found if not is_training_state(path, surely=True) and not _SHARD.search(path.name)]
     listed = {name for index in filter(is_index, found) for name in map(str, _weight_map(index).values())}
     return [path for path in found if path.name not in listed]
 
@@ -90,7 +99,13 @@ def members(folder: Path) -> dict[str, Path]:
     for path in weight_files(folder):
         name = path.name.partition(".")[0] if is_index(path) else path.stem
         found[path.name if name in found else name] = path
-    return found | {path.name: path for path in visible(folder) if not is_training_state(path) and has_weights(path)}
+    subfolders = [path for path in visible(folder) if not is_training_state(path, surely=True) and has_weights(path)]
+    return found | {path.name: path for path in subfolders}
+
+
+def registered(folder: Path) -> dict[str, Path]:
+    """What Accelerate saves beside the first model, under names that say nothing of what it is."""
+    return {path.stem: path for path in visible(folder) if _REGISTERED.fullmatch(path.name)}
 
 
 def weights(folder: Path) -> Path:
@@ -98,11 +113,16 @@ def weights(folder: Path) -> Path:
     if usual := usual_weights(folder):
         return usual
     paths = visible(folder)
+    if any(folder.glob(f"__*{DCP_METADATA}")):
+        raise ValueError(
+            f"{folder} was saved with use_collectives=False, whose index for each rank is not read here. Load it with "
+            f"torch.distributed.checkpoint, and pass the dict or save it again without that option."
+        )
     if any(path.suffix == ".distcp" for path in paths):
         raise ValueError(f"{folder} lacks {DCP_METADATA}, a hidden file that is written last. Restore it.")
     if any(_SHARD.search(path.name) for path in paths) and not any(map(is_index, paths)):
         raise ValueError(f"{folder} has shards but no *.index.json, so it may be incomplete. Restore the index.")
-    found = members(folder)
+    found = {name: path for name, path in members(folder).items() if not is_training_state(path)}
     files = [path for path in found.values() if not path.is_dir()]
     named = [path for name, path in found.items() if name in _entries.MODEL_KEYS]
     for choices in (named, files, list(found.values())):
@@ -110,7 +130,9 @@ def weights(folder: Path) -> Path:
             return choices[0]
     if not found:
         held = names(path.name for path in paths) or "nothing"
-        raise ValueError(f"{folder} is not the folder of one model: it holds {held}. Pass the checkpoints themselves.")
+        raise ValueError(
+            f"{folder} holds {held}, and nothing that is named as weights. Pass the checkpoints themselves."
+        )
     raise ValueError(
         f"{folder} is not the folder of one model: it holds {names(sorted(found, key=_entries.names_an_average))}. "
         f"Choose one with key= (--key), or pass the checkpoints themselves."
@@ -146,9 +168,14 @@ def _weight_map(index: Path) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file, or an empty one if there is no such file."""
-    if not path.is_file():
-        return {}
+    value = parse_json(path) if path.is_file() else {}
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} is not a JSON object. Restore it.")
+    return value
+
+
+def parse_json(path: Path) -> Any:
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not a JSON object ({error}). Restore it.") from error
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON ({error}). Restore it.") from error

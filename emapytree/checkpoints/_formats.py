@@ -3,7 +3,7 @@
 import functools
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +12,35 @@ from safetensors import SafetensorError
 from safetensors.torch import save
 
 from .._base import files
-from .._base.errors import names
-from . import _entries, _folders, _tensors
+from .._base.errors import difference, names
+from . import _entries, _folders, _side_files, _tensors
 from ._entries import State
 from ._tensors import AnyTensor
 
+# The files of a folder by their relative paths, each with the function that writes it to a given place.
+Plan = dict[Path, Callable[[Path], object]]
 
-def write_file(path: Path, tensors: State, metadata: Mapping[str, str]) -> None:
-    """A flat dict as a safetensors file or as one of `torch.save`, as the name says."""
-    if path.suffix.lower() == ".safetensors":
-        _write_safetensors(path, tensors, metadata)
-    else:
-        write_pickle(path, _entries.copied(tensors))
+
+def writer(tensors: State, metadata: Mapping[str, str]) -> Callable[[Path], None]:
+    """Writes a flat dict as a safetensors file or as one of `torch.save`, as the name says."""
+
+    def write(path: Path) -> None:
+        if path.suffix.lower() == ".safetensors":
+            _write_safetensors(path, tensors, metadata)
+        else:
+            write_pickle(path, _entries.copied(tensors))
+
+    return write
 
 
 def write_pickle(path: Path, state: Any) -> None:
-    """`torch.save`, with the disk's own error if the disk fails."""
+    """`torch.save`, with the disk's own error or the user's interrupt if one of those stops it."""
     try:
         with path.open("wb") as file:
             torch.save(state, file)
     except RuntimeError as error:
-        if isinstance(error.__context__, OSError):  # torch has tried to finish the archive after a failed write.
+        # torch tries to finish the archive after a write that failed, and raises an error of its own.
+        if isinstance(error.__context__, OSError | KeyboardInterrupt):
             raise error.__context__ from None
         raise
 
@@ -68,8 +76,9 @@ def _code(dtype: torch.dtype) -> str | None:
     return str(json.loads(sample[8 : 8 + int.from_bytes(sample[:8], "little")])["x"]["dtype"])
 
 
-def write_model_folder(folder: Path, tensors: State, metadata: Mapping[str, str], like: Path | None) -> None:
+def model_folder(tensors: State, metadata: Mapping[str, str], like: Path | None) -> Plan:
     """A folder for `from_pretrained`. It is cut into shards as the weights `like` are, and has their side files."""
+    plan = copies(_side_files.needed(like), like.parent) if like else {}
     stem = like.name.partition(".")[0] if like and like.is_file() else "model"
     if stem.startswith("pytorch_model"):
         stem = "model"
@@ -80,33 +89,37 @@ def write_model_folder(folder: Path, tensors: State, metadata: Mapping[str, str]
             "metadata": {"total_size": sum(map(_tensors.nbytes, tensors.values()))},
             "weight_map": {key: name for name, keys in shards.items() for key in keys},
         }
-        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        plan[Path(f"{stem}.safetensors.index.json")] = lambda path: path.write_text(json.dumps(index, indent=2))
     else:
         shards = {f"{stem}.safetensors": list(tensors)}
-    for name, keys in shards.items():
-        write_file(folder / name, {key: tensors[key] for key in keys}, metadata)
-    if like:
-        for path in filter(_is_side_file, _folders.visible(like.parent)):
-            copy_files(path, like.parent, folder)
+    return plan | {Path(name): writer({key: tensors[key] for key in keys}, metadata) for name, keys in shards.items()}
 
 
-def _is_side_file(path: Path) -> bool:
-    """A config, a tokenizer or the like. No weights, and no state of the training run."""
-    if path.is_dir():
-        return all(x.is_dir() or x.suffix in (".json", ".jinja", ".txt") for x in path.rglob("*"))
-    is_weights = _folders.holds_tensors(path) or path.suffix in _folders.FOREIGN_SUFFIXES
-    return not is_weights and not _folders.is_training_state(path)
+def copies(sources: set[Path], folder: Path) -> Plan:
+    return {path.relative_to(folder): functools.partial(shutil.copyfile, path) for path in sources}
 
 
-def copy_files(path: Path, source: Path, folder: Path) -> None:
-    """Copy a file or a subfolder of `source` to the same place in `folder`, but for what is there already."""
-    for file in files_in(path):
-        copy = folder / file.relative_to(source)
-        if not copy.exists():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
+def as_saved(weights: dict[str, Any], saved: Any, like: Path) -> dict[str, Any]:
+    """An average under the keys and dtypes that `save_pretrained` gave its model, which is `saved` in `like`."""
+    if not _entries.is_flat(saved):
+        return weights
+    own_keys = {_key_in_adapter(key): key for key in weights} | {key: key for key in weights}
+    missing = [key for key in saved if key not in own_keys]
+    # An adapter's folder has no place for the model to which it is applied, and no loader for other names.
+    is_adapter = like.name.startswith("adapter_model")
+    if missing:
+        distinct = {_tensors.identity(value): value for value in weights.values()}
+        if is_adapter or _entries.size(saved.values()) not in map(_entries.size, (distinct.values(), weights.values())):
+            raise ValueError(
+                f"The average of {like} {difference([], missing)}, so it makes no folder. Write a .safetensors file."
+            )
+        return weights  # `save_pretrained` changed the model's own names, which `from_pretrained` also takes.
+    placed = {_tensors.identity(weights[own_keys[key]]) for key in saved}
+    unplaced = {} if is_adapter else {key: x for key, x in weights.items() if _tensors.identity(x) not in placed}
+    return unplaced | {key: _tensors.cast(weights[own_keys[key]], value.dtype) for key, value in saved.items()}
 
 
-def files_in(path: Path) -> Iterator[Path]:
-    """This file, or every file below this folder."""
-    return (file for file in (sorted(path.rglob("*")) if path.is_dir() else [path]) if file.is_file())
+def _key_in_adapter(key: str) -> str:
+    """As PEFT saves it: without the name of the adapter."""
+    key = key.replace(".modules_to_save.", ".").replace(".default.", ".").removesuffix(".default")
+    return key.removesuffix(".weight") if "lora_magnitude_vector" in key else key

@@ -1,8 +1,7 @@
 """`keep_layout`: the last source's whole checkpoint, with the mean in place of its weights."""
 
 import copy
-import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +24,12 @@ def check(last: Model, output: Output | None) -> None:
         return
     if last.source and (last.source.is_dir() or _folders.is_index(last.source)):
         kind, fits = "a folder", not output.is_file
-    elif _is_flat(last.checkpoint):
+    elif _entries.is_flat(last.checkpoint):
         kind, fits = "a file", output.is_file
     else:
         kind, fits = "a file of torch.save, such as mean.pt", output.is_file and output.path.suffix != ".safetensors"
     if not fits:
         raise ValueError(f"To keep the layout of {last.label}, out (-o) must name {kind}, but is {output.path}.")
-
-
-def _is_flat(checkpoint: Any) -> bool:
-    return isinstance(checkpoint, Mapping) and all(isinstance(value, AnyTensor) for value in checkpoint.values())
 
 
 def checkpoint_with(mean: State, last: Model) -> Any:
@@ -68,31 +63,25 @@ def _load_into_module(whole: Any, last: Model, values: State) -> None:
         )
 
 
-def write(path: Path, mean: State, last: Model, metadata: Mapping[str, str]) -> None:
-    """Write one file, or fill a folder with the source's own files."""
-    if not path.is_dir():
-        _write_file(path, mean, last, metadata)
-        return
+def folder(mean: State, last: Model, metadata: Mapping[str, str]) -> _formats.Plan:
+    """All the files of the source's folder."""
     assert last.source and last.file
-    folder = last.source if last.source.is_dir() else last.source.parent
-    own = path / last.file.relative_to(folder)
-    own.parent.mkdir(parents=True, exist_ok=True)
-    if _folders.is_index(last.file):
-        shutil.copyfile(last.file, own)
-        tensors = _flat_with(mean, last)
-        for shard, keys in _folders.shards(last.file).items():
-            _formats.write_file(path / shard.relative_to(folder), {key: tensors[key] for key in keys}, metadata)
-    else:
-        _write_file(own, mean, last, metadata)
-    for member in _folders.visible(folder):
-        _formats.copy_files(member, folder, path)
+    source = last.source if last.source.is_dir() else last.source.parent
+    held = {path for member in _folders.visible(source) for path in (member, *member.rglob("*")) if path.is_file()}
+    plan = _formats.copies(held, source)
+    if not _folders.is_index(last.file):
+        return plan | {last.file.relative_to(source): file(mean, last, metadata, last.file)}
+    tensors = _flat_with(mean, last)
+    for shard, keys in _folders.shards(last.file).items():
+        plan[shard.relative_to(source)] = _formats.writer({key: tensors[key] for key in keys}, metadata)
+    return plan
 
 
-def _write_file(path: Path, mean: State, last: Model, metadata: Mapping[str, str]) -> None:
-    if path.suffix.lower() == ".safetensors":
-        _formats.write_file(path, _flat_with(mean, last), metadata)
-    else:
-        _formats.write_pickle(path, checkpoint_with(mean, last))
+def file(mean: State, last: Model, metadata: Mapping[str, str], name: Path) -> Callable[[Path], None]:
+    """Writes the source's one file, in the format that `name` says."""
+    if name.suffix.lower() == ".safetensors":
+        return _formats.writer(_flat_with(mean, last), metadata)
+    return lambda path: _formats.write_pickle(path, checkpoint_with(mean, last))
 
 
 def _flat_with(mean: State, last: Model) -> dict[str, Any]:

@@ -1,17 +1,13 @@
 """Check that the sources of `average` are of one model, and line up their tensors."""
 
-import json
+import collections
 from typing import Any
 
 from .._base.errors import difference
-from . import _entries, _folders, _names, _tensors
+from . import _entries, _names, _tensors
 from ._models import Model
 
-# These scale an adapter or change its meaning, without changing a shape.
-_ADAPTER_SETTINGS = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora")
-_MERGE_FIRST = "Merge each adapter into its model, and average those."
 _ONE_MODEL = "Average checkpoints of one model."
-ADAPTER_METADATA = "lora_adapter_metadata"  # Where diffusers keeps an adapter's config, in the file's header.
 
 
 def columns(models: list[Model]) -> dict[str, list[Any]]:
@@ -25,7 +21,6 @@ def columns(models: list[Model]) -> dict[str, list[Any]]:
         _complete_ties(states)
     for model, state in zip(models, states):
         _check_alike(model.label, state, models[-1].label, states[-1])
-    _check_adapters(models, states)
     return {key: [state[name] for state in states] for name, key in own_keys.items()}
 
 
@@ -77,30 +72,17 @@ def _check_alike(label: str, state: dict[str, Any], last_label: str, last: dict[
             )
 
 
-def _check_adapters(models: list[Model], states: list[dict[str, Any]]) -> None:
-    """The mean of adapters that are scaled differently is none of theirs."""
-    scales = [(model.label, _adapter_scales(model, state)) for model, state in zip(models, states)]
-    scales = [(label, found) for label, found in scales if found]
-    for label, found in scales:
-        last_label, last = scales[-1]
-        for name in found.keys() & last.keys():
-            if found[name] != last[name]:
-                raise ValueError(
-                    f"{name} is {found[name]!r} in {label}, but {last[name]!r} in {last_label}. {_MERGE_FIRST}"
-                )
-
-
-def _adapter_scales(model: Model, state: dict[str, Any]) -> dict[str, Any]:
-    """What scales an adapter: in PEFT's config, in diffusers' header, or in an `alpha` beside each pair of factors."""
-    scales = {}
-    if model.like and (config := _folders.read_json(model.like.parent / "adapter_config.json")):
-        scales = {setting: config.get(setting) or None for setting in _ADAPTER_SETTINGS}
-    for setting, value in json.loads(model.metadata.get(ADAPTER_METADATA, "{}")).items():
-        if _entries.last_key(setting) in _ADAPTER_SETTINGS:
-            scales[setting] = value or None
-    adapted = {key.rpartition(mark)[0] for key in state for mark in (".lora", ".hada_", ".lokr_") if mark in key}
-    for layer in adapted:
-        alpha = state.get(f"{layer}.alpha")
-        if alpha is not None and alpha.numel() == 1:
-            scales[f"{layer + '.alpha'!r}"] = alpha.item()
-    return scales
+def check_distinct(models: list[Model], columns: dict[str, list[Any]], shares: list[float], strictly: bool) -> None:
+    """Refuse two sources with the same weights. If all have them the mean is right, and only `strictly` refuses."""
+    counted = [index for index, share in enumerate(shares) if share]
+    alike = [counted] if len(counted) > 1 else []
+    tensors = [column for name, column in columns.items() if not name.endswith("_extra_state")]
+    for column in sorted(tensors, key=lambda column: column[0].numel()):  # Most often a small one settles it.
+        parts = collections.defaultdict(list)
+        for number, group in enumerate(alike):
+            for index in group:
+                parts[number, _tensors.fingerprint(column[index])].append(index)
+        alike = [group for group in parts.values() if len(group) > 1]
+    if alike and (strictly or alike != [counted]):
+        first, second, *_ = (models[index].label for index in alike[0])
+        raise ValueError(f"{first} and {second} hold the same weights, which would count twice. Leave one out.")

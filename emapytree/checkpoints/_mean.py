@@ -1,4 +1,4 @@
-"""The mean of each tensor for `average`, and the warnings about what was met on the way."""
+"""The mean of one tensor for `average`, or a refusal if it would not be a working weight."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.errors import names, warn
 from .._base.mean import weighted_means
 from ._tensors import AnyTensor, LazyTensor, is_continuous, read
 
@@ -19,10 +18,8 @@ class Mean:
         self._shares = shares
         self._labels = labels
         self._advance = advance  # Is told the bytes of each finished tensor.
+        self._counted = [index for index, share in enumerate(shares) if share]
         self._has_negative_shares = min(shares) < 0
-        self._unequal: set[str] = set()  # The tensors of integers that differ between sources.
-        self._not_finite: dict[str, str] = {}  # The tensors to which a source brought NaN or infinity, and its label.
-        self._overflowed: set[str] = set()  # Those whose mean is too large for their dtype.
 
     def of(self, name: str, column: list[Any]) -> Any:
         """The mean, to be computed when it is read. A module's extra state is the last source's."""
@@ -37,10 +34,16 @@ class Mean:
         return result
 
     def _last(self, name: str, column: list[AnyTensor]) -> Tensor:
-        last = read(column[-1])
-        is_counter = last.numel() == 1
-        if not is_counter and not all(torch.equal(read(other), last) for other in column[:-1]):
-            self._unequal.add(name)
+        *others, newest = self._counted
+        last = read(column[newest])
+        is_counter = last.numel() == 1 and last.dtype not in (torch.int8, torch.uint8)
+        for index in [] if is_counter else others:
+            if not _may_stand_for(last, read(column[index])):
+                raise ValueError(
+                    f"{name!r} holds integers that differ between {self._labels[index]} and {self._labels[newest]}, "
+                    f"as quantized weights and indices do, and those have no mean. Dequantize the sources, or pass "
+                    f"dicts without it."
+                )
         return last
 
     def _mean(self, name: str, column: list[AnyTensor]) -> Tensor:
@@ -50,33 +53,24 @@ class Mean:
         mean = means[name]
         result = mean.to(column[-1].dtype)
         if not_finite:
-            self._find_diverged(name, column)
+            self._check_not_diverged(name, column, mean)
         # Only with a negative share can the mean exceed every source.
         if self._has_negative_shares and (result.isinf() & mean.isfinite()).any():
-            self._overflowed.add(name)
+            raise ValueError(f"The mean of {name!r} overflows {result.dtype}. Cast the sources to a wider dtype.")
         return result
 
-    def _find_diverged(self, name: str, column: list[AnyTensor]) -> None:
-        """Note a source that is not finite where another is. A mask may be infinite in every source."""
-        first, *others = (index for index, share in enumerate(self._shares) if share)
-        finite = read(column[first]).isfinite()
-        for index in others:
-            differs = read(column[index]).isfinite() != finite
-            if differs.any():
-                self._not_finite[name] = self._labels[index if finite[differs].any() else first]
-                return
+    def _check_not_diverged(self, name: str, column: list[AnyTensor], mean: Tensor) -> None:
+        """An infinity that every source has, as in a mask, is no fault."""
+        shared = mean.isinf()
+        for index in self._counted:
+            shared &= read(column[index]).isinf()
+        for index in self._counted:
+            if not (read(column[index]).isfinite() | shared).all():
+                raise ValueError(f"{name!r} has NaN or infinity in {self._labels[index]}. Leave that source out.")
 
-    def warn(self) -> None:
-        """Call this once every tensor has been read."""
-        if self._not_finite:
-            warn(
-                f"the mean of {names(sorted(self._not_finite))} has NaN or infinity, from "
-                f"{names(sorted(set(self._not_finite.values())))}. If the run diverged there, leave those sources out."
-            )
-        if self._overflowed:
-            warn(f"the mean of {names(sorted(self._overflowed))} overflows its dtype. Cast the sources to a wider one.")
-        if self._unequal:
-            warn(
-                f"{names(sorted(self._unequal))} hold integers that differ between the sources, and are taken from the "
-                f"last. If they are quantized weights, the result is not their mean: dequantize the sources first."
-            )
+
+def _may_stand_for(last: Tensor, other: Tensor) -> bool:
+    """Whether the two are equal, or are counts or flags that have moved in one direction only."""
+    if last.dtype in (torch.int64, torch.bool):
+        return bool((other <= last).all() or (other >= last).all())
+    return torch.equal(other, last)

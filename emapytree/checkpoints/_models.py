@@ -1,5 +1,7 @@
 """Which weights of a checkpoint `average` takes for the model, and which it leaves out."""
 
+import filecmp
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -7,9 +9,14 @@ from typing import Any, cast
 from torch import nn
 
 from .._base.errors import names
-from . import _entries, _folders, _layouts
+from . import _entries, _folders, _layouts, _names, _search, _side_files
 from ._entries import Source, State
 from ._reader import Reader
+
+# What repeats a folder's model: the Trainer's and DeepSpeed's checkpoints, and other formats and variants of its file.
+_SAME_MODEL = re.compile(
+    r"checkpoint-\d+|global_step\d+|(diffusion_)?(pytorch_)?model(_fsdp\w*|\..*)+|consolidated\..*"
+)
 
 
 @dataclass
@@ -20,77 +27,115 @@ class Model:
     checkpoint: Any  # All that the file held. The tensors of `weights` are the very objects in it.
     entry: str
     weights: State
-    not_tensors: list[str]  # What lies among the weights, but cannot be averaged.
-    others: list[str]  # The other sets of weights in the file and in its folder, which are not averaged.
+    networks: list[str]  # The other networks in the file, which are not averaged.
+    averages: list[str]  # The other averages in it.
+    raw: State  # If the weights are an average, the model that was saved beside it.
+    by_key: bool  # Whether `key` chose the entry, so that the other networks in the file are not meant.
     source: Path | None = None  # As it was given.
+    folders: list[Path] = field(default_factory=list)  # Those on the way to the file in which `key` chose nothing.
     file: Path | None = None  # The file, shard index or distributed checkpoint.
     metadata: dict[str, str] = field(default_factory=dict)
-    like: Path | None = None  # The file again, if the config and the tokenizer beside it belong to it.
+    like: Path | None = None  # The weights to which the config and the tokenizer of this model belong.
+
+    def complete(self) -> None:
+        """Give an average the buffers and the frozen weights of its model."""
+        if self.raw:
+            found = _layouts.Candidate("", self.weights, raw=self.raw, exact_names=True)
+            with _entries.naming(self.label):
+                self.weights = _entries.with_versions(_names.from_file(found)[0], self.weights, self.raw)
 
 
-def load(source: Source, label: str, key: str | None, reader: Reader, exact: bool) -> Model:
+def load(source: Source, label: str, key: str | None, reader: Reader, exact: bool = False) -> Model:
     """`exact` is for `Reader.load`."""
     path = _entries.path_of(source)
     if path is None:
-        return _in_checkpoint(label, source, key, {}, [])
+        return _in_checkpoint(label, source, key, {})
     _folders.check_not_snapshots(path)
-    file = path
-    others: list[str] = []
-    key_names_file = False
-    if _is_folder(path):
-        file, key_names_file, others = _in_folder(path, key)
+    file, inner_key, folders = _in_folder(path, key)
     checkpoint = reader.load(file, exact=exact)
+    state = _entries.as_state(checkpoint) or {}
     # model.pt or ema.pt may have an entry of the same name, which is then meant too.
-    if key and key_names_file and not _entries.descend(_entries.as_state(checkpoint) or {}, key):
-        key = None
-    model = _in_checkpoint(label, checkpoint, key, reader.metadata(file), others)
-    model.source = path
-    model.file = file
-    if _is_its_folders_model(file, was_given=file == path):
-        model.like = file
+    if key and _entries.descend(state, key):
+        inner_key = key
+    model = _in_checkpoint(label, checkpoint, inner_key, reader.metadata(file))
+    model.source, model.file, model.folders = path, file, folders
+    is_ours = bool(_layouts.recognise(state, [_layouts.own]))
+    usual = _folders.usual_weights(file.parent)
+    if usual in (None, file):
+        # The config beside a file that was given does not describe it if it is one of many.
+        model.like = file if file != path or _folders.is_usual(file) or _folders.is_index(file) else None
+    elif usual and (is_ours or file != path):
+        raw = _entries.weights_in(_entries.as_state(reader.load(usual)) or {})
+        is_its_average = is_ours or _entries.names_an_average(file.stem)
+        model.raw = raw if is_its_average else {}
+        model.like = usual if is_its_average or raw.keys() == model.weights.keys() else None
     return model
 
 
-def _is_folder(path: Path) -> bool:
-    return path.is_dir() and not _folders.is_distributed(path)
+def _in_folder(path: Path, key: str | None) -> tuple[Path, str | None, list[Path]]:
+    """The file that is meant, what is left of the key for its entries, and the folders passed with no key left."""
+    if not _folders.is_plain_folder(path):
+        return path, key, []
+    members = _folders.members(path) | _folders.registered(path)
+    members |= {member.name: member for member in members.values()}  # A file may be named with its suffix too.
+    for name in sorted(members, key=len, reverse=True):
+        if key is not None and f"{key}.".startswith((f"{name}.", f"{name}/")):
+            return _in_folder(members[name], key[len(name) + 1 :] or None)
+    file, inner_key, folders = _in_folder(_folders.weights(path), key)
+    return file, inner_key, [path, *folders] if key is None else folders
 
 
-def _is_its_folders_model(file: Path, was_given: bool) -> bool:
-    """Whether the config beside these weights describes them, as it does not a value head or one of many files."""
-    if was_given and not (_folders.is_usual(file) or _folders.is_index(file)):
-        return False
-    return _folders.usual_weights(file.parent) in (None, file)
+def networks_in_folder(models: list[Model], trusted: bool) -> list[str]:
+    """The other networks in the last source's folder. One that a config names, and all sources share, is copied."""
+    source, file = models[-1].source, models[-1].file
+    if not source or not file or not models[-1].folders:
+        return []
+    copied = _side_files.needed(file)
+    found = []
+    for folder in models[-1].folders:
+        for name, path in (_folders.members(folder) | _folders.registered(folder)).items():
+            if file.is_relative_to(path) or _entries.names_an_average(name) or _SAME_MODEL.fullmatch(path.name):
+                continue
+            held = _folders.usual_weights(path) or path
+            twins = [model.source / held.relative_to(source) for model in models if model.source]
+            is_shared = held in copied and all(twin.is_file() and filecmp.cmp(twin, held, False) for twin in twins)
+            if not is_shared and _holds_a_network(path, trusted):
+                found.append(name)
+    return found
 
 
-def _in_folder(folder: Path, key: str | None) -> tuple[Path, bool, list[str]]:
-    """The file that is meant, whether the key chose it, and the names of the other weights."""
-    members = _folders.members(folder)
-    members |= {path.name: path for path in members.values()}  # A file may be named with its suffix too.
-    member = members[key] if key in members else _folders.weights(folder)
-    foreign = [path for path in _folders.visible(folder) if path.suffix in _folders.FOREIGN_SUFFIXES]
-    unused = {*members.values(), *foreign} - {member}
-    others = sorted(path.name for path in unused if not _folders.is_training_state(path))
-    if _is_folder(member):
-        member, _, inner = _in_folder(member, None)
-        others += inner
-    return member, key in members, others
+def _holds_a_network(path: Path, trusted: bool) -> bool:
+    try:
+        with Reader(trusted) as reader:
+            groups = _entries.groups(_entries.checked_state(reader.load(path)))
+    except (OSError, ValueError):
+        return not _folders.is_training_state(path)
+    return any(_is_network(entry, group) and not _is_average(entry, group) for entry, group in groups.items())
 
 
-def _in_checkpoint(label: str, checkpoint: Any, key: str | None, metadata: dict[str, str], files: list[str]) -> Model:
-    """`files` are the other weights in the checkpoint's folder."""
+def _in_checkpoint(label: str, checkpoint: Any, key: str | None, metadata: dict[str, str]) -> Model:
     with _entries.naming(label):
         state = _entries.checked_state(checkpoint)
     groups = _entries.groups(state)
     entry = _model_entry(label, groups) if key is None else key
     found = _entries.descend(state, entry) if entry else (state, {})
     if found is None or not _entries.weights_in(found[0]):
-        choices = [*filter(None, _entries.likeliest_first(groups)), *files]
-        remedy = f"Choose from {names(choices)}." if choices else "It is one set of weights, which needs no key."
+        choices = names(filter(None, _entries.likeliest_first(groups)))
+        remedy = f"Choose from {choices}." if choices else "Leave key out, or name a file or a subfolder."
         raise ValueError(f"{label} has no weights under key={key!r}. {remedy}")
     chosen, holder = found
-    not_tensors = _entries.left_out(chosen)
-    others = _other_weights(entry, groups, holder, not_tensors) + files
-    return Model(label, checkpoint, entry, _weights(label, chosen, metadata), not_tensors, others, metadata=metadata)
+    if key != "" and (problem := _entries.not_flat(chosen)):
+        raise ValueError(f"{label}: {problem}")
+    others = [other for other in groups if other not in ("", entry) and _is_network(other, groups[other])]
+    averages = [other for other in others if _is_average(other, groups[other])]
+    networks = [other for other in others if other not in averages]
+    for name, value in holder.items():
+        if isinstance(value, nn.Parameter) or (_entries.is_weight(value) and not _entries.names_statistics(name)):
+            networks.append(name)
+    average = _layouts.Candidate("", chosen, by_name_alone=True)
+    raw = _search.raw_beside(average, _entries.last_key(entry), holder) if _is_average(entry, chosen) else {}
+    weights = _weights(label, chosen, metadata)
+    return Model(label, checkpoint, entry, weights, networks, averages, raw, key is not None, metadata=metadata)
 
 
 def _weights(label: str, state: State, metadata: dict[str, str]) -> State:
@@ -102,15 +147,10 @@ def _weights(label: str, state: State, metadata: dict[str, str]) -> State:
     return _entries.weights_in(state)
 
 
-def _other_weights(entry: str, groups: dict[str, State], holder: State, not_tensors: list[str]) -> list[str]:
-    """The other groups, and the tensors beside the entry, that are worth naming to the user."""
-    reported = tuple(_entries.join(entry, name) for name in not_tensors)
-    others = [other for other in groups if other not in ("", entry) and not other.startswith(reported)]
-    others = [other for other in others if _is_network(other, groups[other])]
-    for name, value in holder.items():
-        if isinstance(value, nn.Parameter) or (_entries.is_weight(value) and not _entries.names_statistics(name)):
-            others.append(name)
-    return others
+def _is_average(entry: str, group: State) -> bool:
+    """Whether a group is another copy of a model, kept by something that averages it."""
+    is_listed = _entries.last_key(entry) in ("shadow_params", "collected_params", "current_model_state")
+    return is_listed or _entries.names_an_average(entry) or bool(_layouts.recognise(group, _layouts.WHOLE))
 
 
 def _is_network(entry: str, group: State) -> bool:
@@ -118,22 +158,20 @@ def _is_network(entry: str, group: State) -> bool:
     if entry.startswith("callbacks."):  # Of what Lightning's callbacks save, only an average counts.
         return _entries.names_an_average(entry)
     # A name such as "metrics" marks a log. But a head may be called "metric_fc", and it has a matrix.
-    has_matrix = any(_entries.is_weight(value) and len(value.shape) > 1 for value in group.values())
-    return has_matrix or not _entries.names_statistics(entry)
+    weights = {_entries.join(entry, key): value for key, value in group.items() if _entries.is_weight(value)}
+    return any(len(value.shape) > 1 or not _entries.names_statistics(key) for key, value in weights.items())
 
 
 def _model_entry(label: str, groups: dict[str, State]) -> str:
-    """The only set of weights, or the only one that is named as the model.
-
-    A name that has other uses, such as "params" or that of a nested entry, counts only for the largest set.
-    """
+    """The only set of weights, or the only one that is named as the model."""
     if not groups:
         raise ValueError(f"{label} holds no weights. Leave it out.")
-    named = [entry for entry in groups if _entries.is_named_as_model(entry)]
-    choices = [entry for entry in named if "." not in entry] or named or list(groups)
-    sizes = {entry: _entries.size(weights.values()) for entry, weights in groups.items()}
-    rivals = [e for e in groups if sizes[e] > sizes[choices[0]] and not _entries.names_an_average(e)]
-    if len(choices) > 1 or (rivals and choices[0] not in _entries.SURE_MODEL_KEYS):
+    choices = [entry for entry in groups if entry in _entries.SURE_MODEL_KEYS]
+    networks = [entry for entry, group in groups.items() if _is_network(entry, group) and not _is_average(entry, group)]
+    # A name that has other uses, such as "params" or that of a nested entry, counts only for the one network.
+    if not choices and len(networks) == 1 and _entries.is_named_as_model(networks[0]):
+        choices = networks
+    if len(choices := choices or list(groups)) > 1:
         listed = ", ".join(map(repr, _entries.likeliest_first(groups)[:8]))
         raise ValueError(f"{label} has several sets of weights: {listed}. Choose one with key= (--key).")
     return choices[0]

@@ -1,37 +1,41 @@
 """Give an average the model's own names, and complete it with what was not averaged."""
 
 import collections
-import zlib
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._base import files
-from .._base.errors import names, warn
+from .._base.errors import names
+from . import _positions
 from ._entries import State, by_path, size, under, unwrapped
 from ._layouts import Candidate
-from ._tensors import AnyTensor, identity, is_readable, read
+from ._tensors import AnyTensor, fingerprint, identity, is_float, read
 
-_ORDER = "Pass parameters= to import_state, in the order that the other library was given them."
+_PASS_MODEL = "Pass model= to checkpoints.extract, in Python, with the trained weights loaded into it."
 
 
 def for_model(found: Candidate, live: Mapping[str, Tensor], parameters: Iterable[Tensor] | None) -> dict[str, Any]:
     """By the paths of `live`, as far as the checkpoint has them. Names that it does not have are kept too."""
     raw = by_path(found.raw)
     if isinstance(found.values, list):
-        values = _by_position(found, found.values, live, parameters)
         raw = _aligned(raw, live, raw)
+        values: dict[str, Any] = _positions.by_model(found, found.values, live, parameters, raw)
     else:
         values = _dotted(found.values, raw, live) if found.dotless else by_path(found.values)
+        if values.keys().isdisjoint(raw) and len(parts := _parts(unwrapped(values), raw)) == 1:
+            raw = under(f"{parts[0]}.", raw)
         # With the same names, the two are cut alike, which keeps apart submodules that look alike.
         values, raw = (
             _aligned(values, live, values),
             _aligned(raw, live, values if values.keys() <= raw.keys() else raw),
         )
-    if values.keys().isdisjoint(live):
-        _refuse_a_submodule(values, live)
+    if values.keys().isdisjoint(live) and (parts := _parts(values, live)):
+        raise ValueError(
+            f"It is the average of the submodule {' or '.join(map(repr, parts[:5]))}, not of the whole model. Use that "
+            f"in place of the model, as in model.get_submodule({parts[0]!r})."
+        )
     averaged = {identity(live[path]): value for path, value in values.items() if path in live}
     ties = _ties(values, raw)
     for path, leaf in live.items():
@@ -44,16 +48,11 @@ def for_model(found: Candidate, live: Mapping[str, Tensor], parameters: Iterable
     return values
 
 
-def _refuse_a_submodule(values: State, live: Mapping[str, Tensor]) -> None:
-    """Raise if these are the weights of a part of the model, and say which."""
+def _parts(values: State, whole: State) -> list[str]:
+    """The submodules of `whole` in which each of these tensors has its place."""
     first = next(iter(values), "")
-    prefixes = [path.removesuffix(first) for path in live if path.endswith(f".{first}")]
-    parts = [p[:-1] for p in prefixes if all(_shape(live.get(p + key)) == _shape(x) for key, x in values.items())]
-    if parts:
-        raise ValueError(
-            f"It is the average of the submodule {' or '.join(map(repr, parts[:5]))}, not of the whole model. Use that "
-            f"in place of the model, as in model.get_submodule({parts[0]!r})."
-        )
+    prefixes = [path.removesuffix(first) for path in whole if path.endswith(f".{first}")]
+    return [p[:-1] for p in prefixes if all(_shape(whole.get(p + key)) == _shape(x) for key, x in values.items())]
 
 
 def _shape(value: Any) -> torch.Size | None:
@@ -68,7 +67,9 @@ def from_file(found: Candidate) -> tuple[dict[str, Any], dict[str, Any]]:
     """
     raw = by_path(found.raw)
     if isinstance(found.values, list):
-        values = _by_saved_order(found, found.values, raw)
+        values: dict[str, Any] = _positions.by_saved_order(found, found.values, raw)
+    elif _is_by_index(found.values, raw):
+        values = _positions.by_saved_order(found, [found.values[key] for key in sorted(found.values, key=int)], raw)
     elif found.dotless:
         values = _dotted(found.values, raw, {})
     else:
@@ -78,7 +79,14 @@ def from_file(found: Candidate) -> tuple[dict[str, Any], dict[str, Any]]:
     if not found.exact_names or values.keys().isdisjoint(raw):
         raw = unwrapped(raw)
     if values.keys().isdisjoint(raw):  # The average of a part, which has that part's names.
-        return values, {}
+        parts = {part: under(f"{part}.", raw) for part in _parts(values, raw)}
+        if len(parts) > 1 and all(len(part) > len(values) for part in parts.values()):
+            raise ValueError(
+                f"Its average lacks buffers or weights, which any of {names(parts)} could give. {_PASS_MODEL}"
+            )
+        if len(parts) != 1:
+            return values, {}
+        (raw,) = parts.values()
 
     places = {identity(value): raw[key] for key, value in values.items() if key in raw}
     homeless = {key: x for key, x in values.items() if isinstance(x, AnyTensor) and identity(x) not in places}
@@ -92,13 +100,16 @@ def from_file(found: Candidate) -> tuple[dict[str, Any], dict[str, Any]]:
     is_reshaped = any(_shape(raw[key]) != _shape(x) for key, x in values.items() if key in raw)
     if may_be_renamed or is_reshaped:
         if size(rest.values()) > size(homeless.values()):
-            warn(
-                f"{names(rest)} were saved beside the average, but cannot be matched with it and are left out. "
-                f"Pass model= to checkpoints.extract, in Python, to get them."
-            )
+            raise ValueError(f"Its average cannot be matched with {names(rest)}, and would lack some. {_PASS_MODEL}")
         return values, {}
     replaced = {key: places.get(identity(value)) for key, value in values.items()} | raw
     return {**raw, **_ties(values, raw), **other_names, **values}, replaced
+
+
+def _is_by_index(values: State, raw: State) -> bool:
+    """Whether these are a model's parameters under their indexes, as an optimizer with no names keeps their average."""
+    could_be_of_raw = 0 < size(values.values()) <= size(raw.values())
+    return could_be_of_raw and all(key.isdecimal() and key not in raw for key in values)
 
 
 def _other_names(homeless: State, rest: State) -> dict[str, AnyTensor]:
@@ -126,13 +137,9 @@ def equals_raw(values: State, raw: State) -> bool:
     """Whether an average is the raw weights bit for bit. What was filled in from them does not count."""
     raw = unwrapped(raw)
     pairs = [(x, raw.get(key)) for key, x in unwrapped(values).items()]
-    floats: list[Any] = [(x, y) for x, y in pairs if _is_float(x) and _is_float(y) and x is not y]
+    floats: list[Any] = [(x, y) for x, y in pairs if is_float(x) and is_float(y) and x is not y]
     floats.sort(key=lambda pair: pair[0].numel())  # Most often the first, which is small, settles it.
     return bool(floats) and all(x.shape == y.shape and torch.equal(read(x), read(y).to(x.dtype)) for x, y in floats)
-
-
-def _is_float(value: Any) -> bool:
-    return is_readable(value) and value.is_floating_point()
 
 
 def _ties(values: State, raw: State) -> dict[str, AnyTensor]:
@@ -140,7 +147,7 @@ def _ties(values: State, raw: State) -> dict[str, AnyTensor]:
 
     Saving may have copied a tied tensor, so equal values count as a tie too, unless they are constant.
     """
-    floats = {key: x for key, x in raw.items() if _is_float(x) and x.numel()}
+    floats = {key: x for key, x in raw.items() if is_float(x) and x.numel()}
     shapes = {x.shape for key, x in floats.items() if key in values}
     shapes &= {x.shape for key, x in floats.items() if key not in values}
     averaged = [key for key, x in floats.items() if key in values and x.shape in shapes]
@@ -159,9 +166,7 @@ def _ties(values: State, raw: State) -> dict[str, AnyTensor]:
 def _fingerprint(tensor: AnyTensor) -> Hashable:
     """Equal for equal tensors. None for a constant one: two of zeros or of ones are equal without being tied."""
     flat = read(tensor).reshape(-1)
-    if not (flat != flat[0]).any():
-        return None
-    return tensor.shape, tensor.dtype, bytes(files.raw_bytes(flat[:64])), zlib.crc32(files.raw_bytes(flat))
+    return (tensor.shape, fingerprint(flat)) if (flat != flat[0]).any() else None
 
 
 def _aligned(values: State, live: Collection[str], guide: State) -> dict[str, Any]:
@@ -192,46 +197,3 @@ def _dotted(values: State, raw: Collection[str], live: Collection[str]) -> dict[
     if live:
         remedy = "They do not fit this model. Pass the one that was trained."
     raise ValueError(f"LitEma's names, such as {next(iter(values))!r}, have lost their dots. {remedy}")
-
-
-def _by_saved_order(found: Candidate, tensors: list[AnyTensor], raw: State) -> dict[str, AnyTensor]:
-    """Name a list by the raw weights, if it has a tensor for each of them."""
-    distinct: dict[Hashable, str] = {}
-    for key, value in raw.items():
-        if isinstance(value, AnyTensor) and value.is_floating_point() and not key.endswith(("ing_mean", "ing_var")):
-            distinct.setdefault(identity(value), key)
-    if not found.ordered or [raw[key].shape for key in distinct.values()] != [tensor.shape for tensor in tensors]:
-        raise ValueError(
-            f"Its average ({found.layout}) is a list of {len(tensors)} tensors with no names. Pass model= to "
-            f"checkpoints.extract, in Python."
-        )
-    return dict(zip(distinct.values(), tensors))
-
-
-def _by_position(
-    found: Candidate, tensors: list[AnyTensor], live: Mapping[str, Tensor], parameters: Iterable[Tensor] | None
-) -> dict[str, Any]:
-    if not found.ordered and parameters is None:
-        raise ValueError(
-            "This NeMo average is in the order of several parameter groups, which may not be the model's. Pass "
-            "parameters=[p for group in optimizer.param_groups for p in group['params']] to import_state."
-        )
-    paths = {id(leaf): path for path, leaf in reversed(list(live.items()))}
-    distinct = list({id(leaf): leaf for leaf in live.values()}.values())
-    every = [leaf for leaf in distinct if isinstance(leaf, nn.Parameter)] or distinct
-    orders = [every, [leaf for leaf in every if getattr(leaf, "requires_grad", False)]]
-    if parameters is not None:
-        orders = [list(parameters)]
-        if not all(id(leaf) in paths for leaf in orders[0]):
-            raise ValueError("parameters has a tensor that is not in the live tree. Pass the model's own.")
-    order = next((order for order in orders if len(order) == len(tensors)), None)
-    if order is None:
-        counts = f"{len(every)} parameters, {len(orders[1])} trainable" if parameters is None else len(orders[0])
-        raise ValueError(f"It lists {len(tensors)} tensors, but here there are {counts}. {_ORDER}")
-    for index, (leaf, tensor) in enumerate(zip(order, tensors)):
-        if isinstance(tensor, AnyTensor) and tensor.shape != leaf.shape:
-            raise ValueError(
-                f"Tensor {index} of the checkpoint has shape {tuple(tensor.shape)}, but {paths[id(leaf)]!r} "
-                f"in that place has {tuple(leaf.shape)}. {_ORDER}"
-            )
-    return {paths[id(leaf)]: tensor for leaf, tensor in zip(order, tensors)}

@@ -1,6 +1,7 @@
 """Look through a checkpoint for averages, and choose the one that is meant."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -67,6 +68,7 @@ def _chosen(state: State, key: str, found: list[Candidate], paths: Collection[st
     chosen = [candidate for candidate in found if candidate.entry == key]
     chosen = chosen or [c for c in found if c.entry.endswith((f":{key}", f"-{key}", f".{key}"))]
     chosen = chosen or _layouts.own_lightning(state, only=key)
+    chosen = chosen or [candidate for candidate in found if candidate.entry.startswith(f"{key}.")]
     if not chosen and (entries := _entries.descend(state, key)):
         chosen = [_placed(candidate, key, entries[1]) for candidate in _search(entries[0], True, paths)]
     if not chosen:
@@ -79,17 +81,24 @@ def _unmarked(state: State, accept_plain: bool) -> list[Candidate]:
     groups = _entries.groups(state)
     if not groups:
         raise ValueError("It holds no weights. Pass the state that has the average.")
-    if list(groups) != [""]:
+    if accept_plain and list(groups) == [""]:
+        return [Candidate("a model's state_dict", groups[""])]
+    keys = [join(entry, key) for entry, group in groups.items() for key in group]
+    if named := list(filter(_entries.names_an_average, keys)):
         raise ValueError(
-            f"It holds no average in a known layout. If one of {names(_entries.likeliest_first(groups))} is the "
-            f"average, as in a model that was saved with save_average=True, choose it with key= (--key)."
+            f"It holds no average in a known layout, though {names(named)} are named like one. Load it with the code "
+            f"that wrote it, and save the averaged model's state_dict."
         )
-    if not accept_plain:
+    if list(groups) == [""]:
         raise ValueError(
             "It holds no average, only one set of weights with nothing to mark it as one. If they are the average, "
             "as with save_average=True, load them as they are."
         )
-    return [Candidate("a model's state_dict", groups[""])]
+    choices = sorted(_entries.likeliest_first(groups), key=_entries.is_named_as_model)
+    raise ValueError(
+        f"It holds no average in a known layout. If one of {names(choices)} is the average, as in a model that was "
+        f"saved with save_average=True, choose it with key= (--key)."
+    )
 
 
 def _search(state: State, marked: bool, paths: Collection[str]) -> list[Candidate]:
@@ -101,7 +110,7 @@ def _search(state: State, marked: bool, paths: Collection[str]) -> list[Candidat
     if not is_the_model:
         if whole := _layouts.recognise(state, _layouts.WHOLE):
             return found + whole
-        found += _submodules(state, marked, paths)
+        found += _submodules(state, marked, paths) or _numbered(state, paths)
     weights = _entries.groups(state).get("") if marked else None
     for key, child in _entries.children(state):
         is_average = _entries.names_an_average(key) or (marked and not weights and not _entries.names_raw_weights(key))
@@ -113,8 +122,7 @@ def _search(state: State, marked: bool, paths: Collection[str]) -> list[Candidat
         found += [_placed(candidate, key, state) for candidate in inner]
     if weights and not found:
         step = _entries.step_in({key: value for key, value in state.items() if key not in weights})
-        warning = _entries.left_out_warning(left_out) if (left_out := _entries.left_out(state)) else ""
-        found = [Candidate("a state_dict named as an average", weights, step, warning=warning, by_name_alone=True)]
+        found = [Candidate("a state_dict", weights, step, problem=_entries.not_flat(state), by_name_alone=True)]
     return found
 
 
@@ -124,9 +132,36 @@ def _placed(candidate: Candidate, key: str, parent: State) -> Candidate:
     return dataclasses.replace(
         candidate,
         entry=join(key, candidate.entry),
-        raw=candidate.raw or _entries.model_beside({k: v for k, v in parent.items() if k != key}, key),
+        raw=candidate.raw or raw_beside(candidate, key, parent),
         step=candidate.step if has_step else _entries.step_in(parent),
     )
+
+
+def raw_beside(candidate: Candidate, key: str, parent: State) -> State:
+    """The entry that is named as the model. Or else all the weights there, among which `_names` finds the model."""
+    others = {name: value for name, value in parent.items() if name != key}
+    named = _entries.model_beside(others, key)
+    # What only `key=` calls an average, such as a teacher, may be a whole network that is smaller than its student.
+    if named or (candidate.by_name_alone and not _entries.names_an_average(key)):
+        return named
+    groups = {entry: group for entry, group in _entries.groups(others).items() if not _entries.names_an_average(entry)}
+    if isinstance(candidate.values, list) or candidate.dotless:
+        return next(iter(groups.values())) if len(groups) == 1 else {}
+    return {join(entry, name): x for entry, group in groups.items() for name, x in _entries.unwrapped(group).items()}
+
+
+def _numbered(state: State, paths: Collection[str]) -> list[Candidate]:
+    """Lists that a model kept as numbered buffers, such as ema.weight_0 and ema.weight_1."""
+    weights = _entries.weights_in(state)
+    raw = {key: value for key, value in weights.items() if not _entries.names_an_average(key)}
+    shapes = {getattr(value, "shape", None) for value in raw.values()}
+    found = []
+    for stem in (key[:-1] for key in weights if key.endswith(("_0", ".0")) and key not in raw and key not in paths):
+        keys = itertools.takewhile(weights.__contains__, (f"{stem}{index}" for index in itertools.count()))
+        tensors = [weights[key] for key in keys]
+        if not raw or all(tensor.shape in shapes for tensor in tensors):
+            found.append(Candidate("a list of tensors", tensors, entry=stem[:-1], raw=raw))
+    return found
 
 
 def _submodules(state: State, marked: bool, paths: Collection[str]) -> list[Candidate]:

@@ -1,12 +1,15 @@
 """Tensors whose values are read or computed only when they are needed, so that one at a time is in memory."""
 
 import math
+import zlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .._base import files
 
 
 @dataclass(eq=False, slots=True)
@@ -69,6 +72,16 @@ def _is_plain(tensor: Any) -> bool:
 
 def is_readable(tensor: AnyTensor) -> bool:
     return isinstance(tensor, LazyTensor) or _is_plain(tensor)
+
+
+def is_float(value: Any) -> bool:
+    return is_readable(value) and value.is_floating_point()
+
+
+def fingerprint(tensor: AnyTensor) -> Hashable:
+    """Equal for equal tensors."""
+    data = files.raw_bytes(read(tensor))
+    return tensor.shape, tensor.dtype, bytes(data[:256]), zlib.crc32(data)
 
 
 def check_readable(key: str, tensor: AnyTensor) -> None:

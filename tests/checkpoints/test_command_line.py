@@ -1,8 +1,11 @@
 """`python -m emapytree`."""
 
+import io
 import os
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,11 +46,9 @@ def mean(*arguments):
         ("loss={loss:.3f}-step={step}.ckpt", "run"),
         ("epoch={epoch}-step={within}.ckpt", "run/*.ckpt"),
         ("resnet50_{step}_{loss:.3f}.pth", "run"),
-        ("checkpoint_{epoch}_{within}.pt", "run"),
         ("model-{step}.pth.tar", "run"),
         ("errors{score}-epoch={step}.ckpt", "run"),
         ("val_acc={score}_{step}.pt", "run"),
-        ("best_acc_{step}.pt", "run"),
         ("{step}_steps_{score}.5.pt", "run"),
     ],
 )
@@ -61,7 +62,7 @@ def test_last_goes_by_the_number_of_the_step(pattern, given, tmp_path, capsys):
 
 def test_weights_follow_the_order_given_and_a_decay_that_of_the_steps(tmp_path):
     series(tmp_path, "{step}.pt")
-    assert mean("run/10.pt", "run/9.pt", "--weights", "-1", "2") == 8
+    assert mean("run/9.pt", "run/8.pt", "--weights", "-1", "2") == 7
     assert mean("run/10.pt", "run/9.pt", "--decay", "0.75") == 9.25
     assert mean("run", "--decay", "0") == 11
 
@@ -87,6 +88,12 @@ def test_extract_says_what_it_found_and_wrote(capsys):
         ("average run --weights 1 2 -o out.pt", "2 weights for 4"),
         ("average run -o notes.pt", "--overwrite"),
         ("average run -o notes.pt/out.pt --quiet", "Could not write"),
+        ("average ~nobody-of-that-name/x -o out.pt", "no known user"),
+        ("extract run/8.pt -o ~nobody-of-that-name/x", "no known user"),
+        ("average '' -o out.pt", "path is empty"),
+        ("average run -o ''", "path is empty"),
+        ("average run/8.pt nan.pt --decay 0.999 -o new/out.pt", "nan.pt"),
+        ("average run/8.pt nan.pt -o new/out.pt", "NaN or infinity in nan.pt"),
         ("average run -o s3://bucket/out.pt", "URL"),
     ],
 )
@@ -94,10 +101,12 @@ def test_bad_input_is_one_line_and_a_status(arguments, cause, tmp_path, capsys):
     series(tmp_path, "{step}.pt")
     (tmp_path / "notes.pt").write_text("not weights")
     torch.save({"shadow_params": None, "averaging_state": 1}, "odd.pt")
-    assert main(arguments.split()) == 1
+    torch.save({"w": torch.tensor([1, torch.nan])}, "nan.pt")
+    before = sorted(tmp_path.iterdir())
+    assert main(shlex.split(arguments)) == 1
     printed = capsys.readouterr()
     assert not printed.out and printed.err.startswith("error: ") and printed.err.count("\n") == 1
-    assert cause in printed.err and not (tmp_path / "out.pt").exists()
+    assert cause in printed.err and sorted(tmp_path.iterdir()) == before
 
 
 def test_a_bad_option_is_one_line_too(capsys):
@@ -125,6 +134,21 @@ def test_average_names_what_it_does_not_average(capsys):
     assert "Did not average 'model_ema'." in capsys.readouterr().out
 
 
-def test_help():
-    command = [sys.executable, "-m", "emapytree", "average", "--help"]
-    assert "--last K" in subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+def test_help(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["average", "--help"])
+    assert "--last K" in capsys.readouterr().out
+
+
+def test_ctrl_c_while_torch_writes_is_one_line(tmp_path, monkeypatch, capsys):
+    class Interrupted(io.FileIO):
+        def write(self, data):
+            if len(data) > 10000:
+                raise KeyboardInterrupt
+            return super().write(data)
+
+    torch.save({"ema": {"w": torch.ones(10000)}}, "a.pt")
+    monkeypatch.setattr(Path, "open", lambda path, mode="r", *_, **__: Interrupted(path, mode))
+    assert main(["extract", "a.pt", "-o", "b.pt"]) == 130
+    assert capsys.readouterr().err == "error: Interrupted.\n"
+    assert os.listdir() == ["a.pt"]

@@ -12,16 +12,17 @@ import test_huggingface as hf
 import test_lightning as lit
 import torch
 import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
 from diffusers import UNet2DModel
 from diffusers.training_utils import EMAModel
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import save_file
+from safetensors.torch import load_model, save_file
 from test_huggingface import fresh_accelerate  # noqa: F401
 from torch import nn
 from torch_ema import ExponentialMovingAverage
 from transformers import MixtralConfig, MixtralForCausalLM
 
-from emapytree import EMAPytree, PostHocEMA, compat
+from emapytree import EMAOptimizer, EMAPytree, PostHocEMA, compat
 from emapytree.__main__ import main
 from emapytree.checkpoints import extract
 from emapytree.lightning import EMACallback
@@ -127,7 +128,8 @@ def test_litema_gets_its_dots_back_and_the_frozen_rest(pair, updates, tmp_path):
     assert ema.step == max(updates, 1)
     with pytest.raises(ValueError, match=r"lost their dots\. Pass model="):
         extract(shadow)
-    same(extract(shadow, net()), parameters(average))
+    (trained := net()).load_state_dict(raw)
+    same(extract(shadow, trained), expected)
     with pytest.raises(ValueError, match="taken out"):
         extract(
             {
@@ -207,7 +209,7 @@ def test_an_average_that_may_be_the_raw_weights_warns(pair):
 
 
 def test_weights_that_are_not_tensors_are_not_dropped_in_silence():
-    with pytest.warns(UserWarning, match="'encoder' lie among"):
+    with pytest.raises(ValueError, match="'encoder' lie among"):
         extract({"ema": {"scale": torch.ones(2), "encoder": {"w": torch.ones(2)}}})
 
 
@@ -262,9 +264,11 @@ def test_the_installed_libraries_under_a_key_of_a_home_made_checkpoint(tmp_path)
         torch.save({"model": model.state_dict(), "ema": peer.state_dict()}, tmp_path / "theirs.pt")
         same(extract(tmp_path / "theirs.pt"), expected)
         same(extract(tmp_path / "theirs.pt", net()), expected)
-    with pytest.raises(ValueError, match=r"no names\. Pass model= to checkpoints\.extract, in Python"):
+    with pytest.raises(ValueError, match=r"no names.* Pass model= to checkpoints\.extract, in Python"):
         extract(diffusers.state_dict())
-    same(extract(diffusers.state_dict(), net()), dict(zip(names, diffusers.shadow_params)))
+    with pytest.raises(ValueError, match=r"lacks statistics such as '1\.running_var'.*Load the trained weights"):
+        extract(diffusers.state_dict(), net())
+    same(extract(diffusers.state_dict(), model), model.state_dict() | dict(zip(names, diffusers.shadow_params)))
 
 
 def test_a_folder_of_diffusers_alone_and_within_a_checkpoint(tmp_path):
@@ -408,7 +412,9 @@ def test_the_states_of_the_stand_ins():
         shift(model)
         first.update(), second.step(model.parameters())
     same(extract({"ema": first.state_dict()}), first.ema_model)
-    torch.testing.assert_close(list(extract(second.state_dict(), model).values()), list(second.shadow_params))
+    torch.testing.assert_close(
+        list(parameters(extract(second.state_dict(), model)).values()), list(second.shadow_params)
+    )
 
 
 @pytest.mark.since("lightning", "2.6", "has no WeightAveraging")
@@ -465,8 +471,8 @@ def test_no_raw_tensor_stands_in_for_an_average_that_has_another_name():
     raw = {"norm": torch.rand(3), "experts.0": torch.rand(3, 3), "experts.1": torch.rand(3, 3)}
     average = {"norm": torch.rand(3), "experts": torch.rand(2, 3, 3)}
     same(extract({"model": raw, "ema": average}, key="ema"), average)
-    with pytest.warns(UserWarning, match="'frozen' were saved beside the average.*left out"):
-        same(extract({"model": raw | {"frozen": torch.rand(2)}, "ema": average}, key="ema"), average)
+    with pytest.raises(ValueError, match=r"cannot be matched with .*'frozen'.*Pass model="):
+        extract({"model": raw | {"frozen": torch.rand(2)}, "ema": average}, key="ema")
 
 
 def test_an_average_beside_other_small_things_needs_no_key(pair):
@@ -513,12 +519,128 @@ def test_our_own_average_draws_the_warning_of_lag_that_it_gave_in_training(sched
     assert all("the average lags" in message and message == messages[0] for message in messages)
 
 
-def test_a_refusal_names_the_files_in_which_accelerate_may_have_saved_the_average(tmp_path):
-    model = nn.Linear(2, 2)
-    save_file(model.state_dict(), tmp_path / "model.safetensors")
-    torch.save(EMAModel(model.parameters()).state_dict(), tmp_path / "custom_checkpoint_0.pkl")
-    with pytest.raises(ValueError, match=r"custom_checkpoint_0\.pkl', pass that file"):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_folder_of_the_accelerate_recipe(tmp_path, dtype):
+    accelerator, model = Accelerator(cpu=True), tied().to(dtype)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    ema = started(model, update_every=1, trainable_only=True)
+    accelerator.register_for_checkpointing(torch.optim.lr_scheduler.StepLR(optimizer, 3), ema)
+    run(ema, 3)
+    accelerator.save_state(tmp_path / "state")
+    same(extract(tmp_path / "state", model), ema.weights())
+    assert main(["extract", str(tmp_path / "state"), "-o", str(tmp_path / "out")]) == 0
+    load_model(loaded := tied().to(dtype), tmp_path / "out" / "model.safetensors")
+    same(loaded, ema.weights())
+    other = EMAPytree(model, schedule=0.5, update_every=1, trainable_only=True)
+    import_state(other, tmp_path / "state")
+    same(other, ema)
+
+
+@pytest.mark.parametrize("given", ["parameters", "named_parameters"])
+def test_an_average_within_an_optimizer(given):
+    model = net()
+    optimizer = EMAOptimizer(torch.optim.Adam(getattr(model, given)()), schedule=0.5, update_every=1)
+    for _ in range(3):
+        model(torch.randn(5, 3)).square().sum().backward()
+        optimizer.step()
+    state = {"model": copied(model), "optimizer": optimizer.state_dict()}
+    with optimizer.swapped():
+        same(extract(state), model)
+
+
+def test_an_unmarked_file_of_accelerate_is_offered_before_the_raw_model(tmp_path, pair):
+    save_file(pair[0], tmp_path / "model.safetensors")
+    torch.save(pair[1], tmp_path / "custom_checkpoint_0.pkl")
+    with pytest.raises(ValueError, match="If one of 'custom_checkpoint_0', 'model'"):
         extract(tmp_path)
+    same(extract(tmp_path, key="custom_checkpoint_0"), pair[1])
+
+
+def test_a_refusal_says_where_it_did_not_look(tmp_path, pair):
+    (step := tmp_path / "checkpoint-6").mkdir()
+    save_file(pair[0], step / "model.safetensors")
+    save_file(pair[1], step / "ema.safetensors")
+    same(extract(tmp_path), pair[1])
+    save_file(pair[0], tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="'checkpoint-6' were not searched"):
+        extract(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda r, a: {"generator": r, "critic": copied(net(9)), "ema": a, "opt": ADAM},
+        lambda r, a: {"nets": {"generator": prefixed("module.", r)}, "ema": a},
+        lambda r, a: {"state_dict": prefixed("generator.", r) | prefixed("critic.", copied(net(9))), "ema": a},
+        lambda r, a: {**r, "ema": a},
+        lambda r, a: {"generator": r, "ema": list(a.values())},
+    ],
+)
+def test_buffers_come_from_the_one_network_that_has_the_averages_tensors(build, pair):
+    for model in (None, net()):
+        same(extract(build(pair[0], parameters(pair[1])), model), pair[0] | parameters(pair[1]))
+
+
+def test_buffers_that_two_networks_could_give_come_from_the_model(pair):
+    state = {"generator": pair[0], "critic": copied(net()), "ema": parameters(pair[1])}
+    with pytest.raises(ValueError, match=r"lacks buffers.*'generator', 'critic'.*Pass model="):
+        extract(state)
+    (model := net()).load_state_dict(pair[0])
+    same(extract(state, model), pair[0] | parameters(pair[1]))
+
+
+def test_a_chosen_teacher_gets_no_layer_of_its_student(pair):
+    same(extract({"student": pair[0] | {"predictor": torch.rand(2, 2)}, "teacher": pair[1]}, key="teacher"), pair[1])
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (1, 2, 0)])
+@pytest.mark.parametrize("width", [2, 64])
+def test_a_list_in_another_order_than_the_weights_beside_it_is_refused(order, width):
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(3)))
+    given = [parameter for index in order for parameter in model[index].parameters()]
+    theirs = ExponentialMovingAverage(given, 0.5)
+    expected = copied(model)
+    shift(model, 0.002)
+    theirs.update(given)
+    state, ema = {"model": model.state_dict(), "ema": theirs.state_dict()}, EMAPytree(model, schedule=0.5)
+    for load in (lambda: extract(state), lambda: extract(state, model), lambda: import_state(ema, state)):
+        with pytest.raises(ValueError, match="parameters= to import_state"):
+            load()
+    import_state(ema, state, parameters=given)
+    close(ema.weights(), expected, 0.002)
+
+
+@pytest.mark.parametrize("size", [1, 4, 300])
+def test_a_list_that_lags_far_behind_is_not_taken_for_one_in_another_order(size):
+    raw = {f"{index}.weight": 1 + torch.randn(size) * index / 24 for index in range(24)}
+    average = {key: 1 + 0.1 * (value - 1) + 0.01 * torch.randn(size) for key, value in raw.items()}
+    same(extract({"model": raw, "ema": {"shadow_params": list(average.values())}}), average)
+
+
+@pytest.mark.parametrize(
+    ("stem", "counters"),
+    [
+        ("ema_params.", {}),
+        ("ema.ema_weight_", {}),
+        ("ema.ema_weight_", {"ema.decay": torch.tensor(0.9), "ema.num_updates": torch.tensor(7)}),
+    ],
+)
+def test_numbered_buffers_within_a_state_dict_are_a_list(pair, stem, counters):
+    buffers = {f"{stem}{index}": value for index, value in enumerate(parameters(pair[1]).values())}
+    state = {"state_dict": prefixed("net.", pair[0]) | buffers | counters}
+    for key in (None, "state_dict"):
+        same(extract(state, key=key), prefixed("net.", pair[0] | parameters(pair[1])))
+
+
+def test_tensors_in_an_unknown_layout_are_named_and_the_raw_weights_are_not_offered(pair):
+    with pytest.raises(ValueError, match=r"'state_dict\.ema\.flat' are named like one\. Load it with the code"):
+        extract({"state_dict": pair[0] | {"ema.flat": torch.rand(34)}})
+
+
+def test_an_average_that_has_diverged_is_refused(pair):
+    pair[1]["3.bias"][0] = torch.nan
+    with pytest.raises(ValueError, match=r"'3\.bias' has NaN"):
+        extract({"model": pair[0], "ema": pair[1]})
 
 
 @pytest.mark.parametrize(("name", "average"), [("teacher", "teacher_ema"), ("G", "G_ema"), ("net2", "ema_net2")])

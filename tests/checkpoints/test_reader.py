@@ -35,17 +35,14 @@ class MakesAFolder:
         return os.mkdir, (self.path,)
 
 
-needs_stand_ins = pytest.mark.since("torch", "2.6", "cannot read one class as another, so the file is refused")
-
-
 @pytest.mark.parametrize(
     "extra",
     [
         argparse.Namespace(out=Path("runs/a"), lr=np.float32(0.1), device=torch.device("cpu"), dtype=torch.half),
         np.random.get_state(),
         {"best": np.float64(0.3), "seen": {1, 2}},
-        pytest.param(collections.deque([0.1, 0.2], 5), marks=needs_stand_ins),
-        pytest.param(collections.defaultdict(list, loss=[0.5]), marks=needs_stand_ins),
+        collections.deque([0.1, 0.2], 5),
+        collections.defaultdict(list, loss=[0.5]),
         [datetime.datetime(2024, 1, 1, tzinfo=datetime.timezone.utc), datetime.timedelta(1), torch.__version__],
     ],
     ids=lambda extra: type(extra).__name__,
@@ -110,6 +107,17 @@ def test_tensors_that_were_saved_on_a_gpu_load_without_one(tmp_path, monkeypatch
     same(average([tmp_path / "a.pt"]), STATE)
 
 
+@contextlib.contextmanager
+def limited(name, most):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(getattr(resource, name))
+    resource.setrlimit(getattr(resource, name), (most, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(getattr(resource, name), before)
+
+
 def link(path, target):
     with contextlib.suppress(OSError):
         path.symlink_to(target, target.is_dir())
@@ -168,6 +176,12 @@ def test_an_incomplete_distributed_checkpoint(name, damage, match, tmp_path):
     dcp.save(STATE, checkpoint_id=tmp_path)
     damage(tmp_path / name)
     with pytest.raises(ValueError, match=match):
+        average([tmp_path])
+
+
+def test_a_distributed_checkpoint_with_an_index_for_each_rank_is_not_called_incomplete(tmp_path):
+    dcp.save(STATE, checkpoint_id=tmp_path, use_collectives=False)
+    with pytest.raises(ValueError, match=r"use_collectives=False.*Load it with torch"):
         average([tmp_path])
 
 
@@ -232,11 +246,13 @@ def test_a_result_does_not_depend_on_its_source_afterwards(tmp_path, save):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits private memory as only Linux does")
-@pytest.mark.parametrize("save", [torch.save, save_file])
-def test_a_source_that_is_larger_than_the_memory_is_streamed(tmp_path, save):
-    save({str(index): torch.full((2**22,), index, dtype=torch.half) for index in range(20)}, tmp_path / "large")
-    run_script("average_in_little_memory", tmp_path / "large", tmp_path / "mean.safetensors", OMP_NUM_THREADS="1")
-    assert all((value == int(key)).all() for key, value in load_file(tmp_path / "mean.safetensors").items())
+def test_a_source_that_is_larger_than_the_memory_is_streamed(tmp_path):
+    state = {str(index): torch.full((2**22,), index, dtype=torch.half) for index in range(20)}
+    torch.save(state, tmp_path / "a")
+    save_file({key: value + 2 for key, value in state.items()}, tmp_path / "b")
+    out = tmp_path / "mean.safetensors"
+    run_script("average_in_little_memory", out, tmp_path / "a", tmp_path / "b", OMP_NUM_THREADS="1")
+    assert all((value == int(key) + 1).all() for key, value in load_file(out).items())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="lists the mapped files in /proc")
@@ -263,7 +279,7 @@ def test_an_index_with_a_control_character_or_endless_nesting(tmp_path):
         average([folder])
     assert str(error.value).isprintable()
     (folder / "model.safetensors.index.json").write_text("[" * 200_000)
-    with pytest.raises(ValueError, match="not a JSON object"):
+    with pytest.raises(ValueError, match="not valid JSON"):
         average([folder])
 
 
@@ -273,7 +289,7 @@ def test_a_dict_that_contains_itself_or_doubles_at_each_level(tmp_path, tool):
     cyclic["self"] = cyclic
     for _ in range(40):
         doubling = {"a": doubling, "b": doubling}
-    for name, state, match in (("a.pt", cyclic, "contains itself"), ("b.pt", doubling, "over 1000 times")):
+    for name, state, match in (("a.pt", cyclic, "contains itself"), ("b.pt", doubling, "nested too deeply")):
         torch.save(state, tmp_path / name)
         with pytest.raises(ValueError, match=f"{name}.*{match}"):
             tool(tmp_path / name)
@@ -281,7 +297,17 @@ def test_a_dict_that_contains_itself_or_doubles_at_each_level(tmp_path, tool):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="lists the open files in /proc")
 def test_more_sources_than_a_process_may_have_open_and_none_stays_open(tmp_path):
-    assert run_script("average_with_few_descriptors", tmp_path) == "150.0 0"
+    before = set(os.listdir("/proc/self/fd"))
+    most = 2 * len(before) + 64
+    paths = [tmp_path / f"{index}.safetensors" for index in range(most + 1)]
+    for index, path in enumerate(paths):
+        save_file({"w": torch.full((3,), float(index))}, path)
+    with limited("RLIMIT_NOFILE", most):
+        # Its traceback keeps the frames alive, which must hold no open file.
+        with pytest.raises(OSError, match="Could not write") as kept:
+            average(paths, out=paths[0] / "mean.safetensors", progress=False)
+        assert average(paths, progress=False)["w"][0] == most / 2
+    assert kept and len(os.listdir("/proc/self/fd")) <= len(before)
 
 
 @pytest.mark.parametrize("legacy", [False, True])

@@ -181,7 +181,6 @@ def test_no_container_changes_its_kind(tmp_path):
     assert average(paths, keep_layout=True, trusted=True)["recent"].maxlen == 5
 
 
-@pytest.mark.since("torch", "2.6", "is not trusted by the Trainer to read an optimizer's state")
 def test_the_trainer_resumes_from_a_mean(tmp_path):
     trainer = hf.trainer(tmp_path / "run", None, [])
     trainer.train()

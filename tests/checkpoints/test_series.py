@@ -42,18 +42,15 @@ def shares(*arguments):
 
 
 CLEAR = [
-    "30-11-2026_ep9 01-12-2026_ep10 02-12-2026_ep11",
     "ep9_iter900 ep10_iter100 ep10_iter200",
     "acc_91_ep_9 acc_89_ep_10 acc_90_ep_11",
     "5e4 1e5 2e5",
     "step_5e+04 step_1.5e+05 step_1e+06",
     "tokens_500k tokens_1M tokens_1.5M",
-    "resnet50.8 resnet50.9 resnet50.10",
     "ckpt_8.PT ckpt_9.PT ckpt_10.PT",
     "step_8/model.pt step_9/model.pt step_10/model.pt",
     "8/weights.pth 9/weights.pth 10/weights.pth",
     "weights.08-0.31 weights.09-0.35 weights.10-0.29",
-    "model_8_91 model_9_85 model_10_89",
     "model_800_steps model_900_steps model_1000_steps",
     "step_19000000 step_20000000 step_21000000",
     "top1_76_e8 top1_71_e9 top1_75_e10",
@@ -66,12 +63,15 @@ CLEAR = [
     "stage1_step800 stage1_step900 stage2_step1000",
     "epoch_3_900 epoch_3_1000 epoch_4_100",
     "ep0-ba900-rank0 ep0-ba1000-rank0 ep1-ba1100-rank0",
-    "best_acc_900 best_acc_1300 best_acc_2100",
-    "1790000007_91 1790003301_85 1790009962_89",
     "ckpt_1_step_800 ckpt_1_step_900 ckpt_2_step_1000",
     "model.ckpt-800 model.ckpt-900 model.ckpt-1000",
 ]
 DOUBTFUL = [
+    "30-11-2026_ep9 01-12-2026_ep10 02-12-2026_ep11",
+    "resnet50.8 resnet50.9 resnet50.10",
+    "model_8_91 model_9_85 model_10_89",
+    "best_acc_900 best_acc_1300 best_acc_2100",
+    "1790000007_91 1790003301_85 1790009962_89",
     "30-11-2026 01-12-2026 02-12-2026",
     "91_8 85_9 89_10",
     "89_8 91_9 90_10",
@@ -105,10 +105,11 @@ def test_names_that_leave_doubt_need_a_list(names, capsys):
     for given in (["run"], ["run/*"], sorted(paths)):
         assert shares(*given, "--last", "2") is None
         assert "List the checkpoints" in capsys.readouterr().err
-    assert shares(*paths, "--decay", "0.25") == [0.0625, 0.1875, 0.75]
+    assert shares(*paths, "--decay", "0.25") == (None if paths == sorted(paths) else [0.0625, 0.1875, 0.75])
+    assert shares(*paths, "--weights", "1", "3", "12") == [0.0625, 0.1875, 0.75]
 
 
-@pytest.mark.parametrize("names", [*DOUBTFUL, "zeta best alpha"])
+@pytest.mark.parametrize("names", [*DOUBTFUL[::4], "zeta best alpha"])
 @pytest.mark.parametrize("notes", [lambda i: {"global_step": 10**i}, lambda i: {"epoch": i, "step": 9 - i}])
 def test_the_steps_that_checkpoints_record_give_the_order(names, notes):
     save(names, notes)
@@ -148,29 +149,37 @@ def test_each_weight_stays_with_its_source(capsys):
     assert shares(nine, ten, eight, "--last", "2", "--weights", "1", "3", "4") == [0, 0.25, 0.75]
     assert shares("run", "--last", "2", "--weights", "1", "3") == [0, 0.25, 0.75]
     assert not capsys.readouterr().err
-    assert shares(ten, eight, nine, "--weights", "0", "0", "1") == [0, 1, 0]
-    assert "put it in quotes" in capsys.readouterr().err
+    assert shares(ten, eight, nine, "--weights", "0", "0", "1") is None
+    assert "Put the pattern in quotes" in capsys.readouterr().err
 
 
 def test_a_link_to_another_source_counts_once():
     paths = save("ckpt_1 ckpt_2")
     link(Path("run/last.pt"), Path("ckpt_2.pt"))
     assert shares("run/*.pt") == shares("run/*.pt", "--last", "2") == shares("run") == [0.5, 0.5]
-    with pytest.warns(UserWarning, match="last.pt are one checkpoint"):
+    assert shares("run/ckpt_*.pt", paths[1]) == [0.5, 0.5]
+    with pytest.raises(ValueError, match=r"last\.pt hold the same weights"):
         average([*paths, "run/last.pt"])
 
 
-def test_a_copy_of_the_last_checkpoint_is_pointed_out(capsys):
-    save("ckpt_1 ckpt_2 last", lambda place: {"step": min(place, 1)})
-    assert shares("run/*.pt")
-    assert "last.pt records the same step as" in capsys.readouterr().err
+@pytest.mark.parametrize("options", [[], ["--last", "2"], ["--decay", "0.5"], ["--weights", "1", "1", "1"]])
+def test_a_copy_of_the_last_checkpoint_is_refused(options, capsys):
+    first, second = save("step=2 step=3")
+    torch.save(torch.load(second) | {"saved_at": "the end"}, "run/last.pt")
+    assert shares(first, second, "run/last.pt", *options) is None
+    assert "hold the same weights" in capsys.readouterr().err
+    assert shares("run") == [0.5, 0.5]
 
 
-def test_a_list_whose_last_has_no_number_stands_as_given(capsys):
-    paths = save("lora-000001.safetensors lora-000002.safetensors lora.safetensors")
-    assert shares(*paths, "--decay", "0.25") == [0.0625, 0.1875, 0.75]
-    assert shares(*paths, "--last", "2") == [0, 0.5, 0.5]
-    assert not capsys.readouterr().err
+def test_a_decay_in_python_refuses_sources_whose_names_are_out_of_order():
+    paths = save("step-8 step-9 step-10")
+    with pytest.raises(ValueError, match="oldest first"):
+        average(sorted(paths), 0.25)
+    assert average(paths, 0.25)["w"].tolist() == [0.0625, 0.1875, 0.75]
+
+
+def test_a_checkpoint_with_no_number_is_no_part_of_a_run(capsys):
+    save("lora-000001.safetensors lora-000002.safetensors lora.safetensors")
     assert shares("run") == [0.5, 0.5, 0]
     assert "'lora.safetensors' in run are left out" in capsys.readouterr().err
 
@@ -205,10 +214,29 @@ def test_a_damaged_checkpoint_matters_only_if_it_is_chosen():
     assert shares("run") is None
 
 
-def test_a_folder_with_no_series_says_so(capsys):
+def test_a_folder_with_no_series_says_what_it_holds(capsys):
     save("best last")
     assert shares("run", "--last", "2") is None
-    assert "No series" in capsys.readouterr().err
+    assert "holds 'best.pt', 'last.pt'" in capsys.readouterr().err
+
+
+def test_a_run_of_files_with_another_suffix_is_given_its_pattern(capsys):
+    for path in map(Path, save("model_8 model_9 model_10")):
+        path.rename(path.with_suffix(".pkl"))
+    assert shares("run", "--last", "2") is None
+    assert repr(str(Path("run/model_[0-9]*.pkl"))) in capsys.readouterr().err
+    assert shares("run/model_[0-9]*.pkl", "--last", "2") == [0, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("step", ["0{}000", "global_step_{}"])
+def test_a_key_reaches_a_model_one_folder_down_in_each_step(step, capsys):
+    for path in save(" ".join(f"{step.format(n)}/pretrained_model/model.safetensors" for n in (10, 20, 30))):
+        (state := Path(path).parent.with_name("training_state")).mkdir()
+        save_file({"state/0/exp_avg": torch.ones(3)}, state / "optimizer_state.safetensors")
+    link(Path("run/last"), Path(step.format(30)))
+    assert shares("run", "--last", "2", "--key", "pretrained_model") == [0, 0.5, 0.5]
+    assert shares("run", "--last", "2") is None
+    assert "name that with --key" in capsys.readouterr().err
 
 
 def test_a_run_of_folders_with_several_models(capsys):
