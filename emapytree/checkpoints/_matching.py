@@ -1,6 +1,7 @@
 """Check that the sources of `average` are of one model, and line up their tensors."""
 
 import collections
+import itertools
 from typing import Any
 
 from .._base.errors import difference
@@ -77,6 +78,13 @@ def check_distinct(models: list[Model], columns: dict[str, list[Any]], shares: l
     counted = [index for index, share in enumerate(shares) if share]
     alike = [counted] if len(counted) > 1 else []
     tensors = [column for name, column in columns.items() if not name.endswith("_extra_state")]
+    for one, other in itertools.pairwise(counted):
+        is_shared = all(_tensors.identity(column[one]) == _tensors.identity(column[other]) for column in tensors)
+        if is_shared and models[one].checkpoint is not models[other].checkpoint:
+            raise ValueError(
+                f"{models[one].label} and {models[other].label} share their memory, as the state dicts of one model "
+                f"do. Keep a copy.deepcopy of each."
+            )
     for column in sorted(tensors, key=lambda column: column[0].numel()):  # Most often a small one settles it.
         parts = collections.defaultdict(list)
         for number, group in enumerate(alike):

@@ -12,7 +12,7 @@ from . import _folders
 # Only these are searched for the names of further files. A vocabulary would name any file that is called as a word.
 _CONFIGS = """
     config.json adapter_config.json generation_config.json tokenizer_config.json *processor_config.json *processor.json
-    audio_tokenizer_config.json open_clip_config.json params.json modules.json sentence_*_config.json
+    audio_tokenizer_config.json open_clip_config.json modules.json sentence_*_config.json
     config_sentence_transformers.json
 """.split()  # noqa: SIM905
 _TOKENIZERS = """
@@ -21,7 +21,7 @@ _TOKENIZERS = """
     *.tiktoken tekken.json normalizer.json emoji.json byte_maps.json word_shape.json word_pronunciation.json *.jinja
     chat_template.json
 """.split()  # noqa: SIM905
-_CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py")
+_CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py", "processing_*.py", "image_processing_*.py")
 _SUBFOLDERS = ("tokenizer", "*_tokenizer", "additional_chat_templates")
 # A config may record the run too. What a setting such as train_file or log_dir names is not for the loader.
 _OF_THE_RUN = re.compile(
@@ -66,10 +66,10 @@ def _matches(path: Path, *patterns: str) -> bool:
 
 
 def _allowed(folder: Path) -> Iterator[Path]:
-    # Beside a config in JSON, one in YAML is the run's.
-    yaml = () if any(folder.glob("*config.json")) else ("config.yaml", "config.yml")
+    # These describe the model only where nothing else does. Otherwise they are the settings of the run.
+    others = () if any(folder.glob("*config.json")) else ("config.yaml", "config.yml", "params.json")
     for path in _folders.visible(folder):
-        patterns = _SUBFOLDERS if path.is_dir() else (*_CONFIGS, *_TOKENIZERS, *_CODE, *yaml)
+        patterns = _SUBFOLDERS if path.is_dir() else (*_CONFIGS, *_TOKENIZERS, *_CODE, *others)
         if _matches(path, *patterns):
             yield path
 

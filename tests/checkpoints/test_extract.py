@@ -564,6 +564,7 @@ def test_a_refusal_says_where_it_did_not_look(tmp_path, pair):
     save_file(pair[0], tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match="'checkpoint-6' were not searched"):
         extract(tmp_path)
+    same(extract(tmp_path, key="checkpoint-6"), pair[1])
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,16 @@ from helpers import close, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
 PRIVATE = ["data/train.json", "data/vocab.txt", "predictions.csv", "train.log", "all_results.json", "README.md"]
-PRIVATE += ["train.py", "notes.txt", "train_config.json", "config.yaml", "wandb/config.json", ".env"]
+PRIVATE += [
+    "train.py",
+    "notes.txt",
+    "train_config.json",
+    "config.yaml",
+    "params.json",
+    "preprocessing_data.py",
+    "wandb/config.json",
+    ".env",
+]
 
 
 def fill(folder, files):

@@ -152,6 +152,8 @@ def test_a_checkpoint_that_would_count_twice_is_refused(tmp_path):
     paths = written(tmp_path, [first, second, {"model": second, "epoch": 3}], "plain", "safetensors")
     refused(tmp_path, paths, r"step-1 and .*step-2 hold the same weights")
     close(average(paths, [1, 1, 0]), exact([first, second]))
+    model = net()
+    refused(tmp_path, [model.state_dict(), model.state_dict()], "share their memory")
 
 
 @pytest.mark.parametrize("name", ["model", "generator"])
