@@ -28,20 +28,16 @@ class Limits(NamedTuple):
     piece: int
 
 
-def limits_for(average: Tensor, bytes_per_element: int, in_place: bool = False) -> Limits:
+def limits_for(average: Tensor, bytes_per_element: int) -> Limits:
     """The limits that suit an average's device.
 
     Args:
         average: Any one of the averages.
         bytes_per_element: The temporaries that the work needs.
-        in_place: Whether the work usually needs none. It then leaves more of the CPU's cache to the pairs, and is
-            quickest on whole tensors.
     """
     if not average.is_cpu:
         elements = DEVICE_BYTES // bytes_per_element
         return Limits(batch=elements, piece=elements // 8)  # Smaller pieces leave less of each batch empty.
-    if in_place:
-        return Limits(batch=4 * CPU_ELEMENTS, piece=8 * CPU_ELEMENTS)
     return Limits(batch=CPU_ELEMENTS, piece=CPU_ELEMENTS)
 
 

@@ -1,7 +1,7 @@
 """Which kernel takes which pairs.
 
-Flat pairs go to their device's fused kernel, if its compiler is installed and it passes a trial against the foreach
-kernel. All others go to the foreach kernel. A compiler is imported only when its kernel is about to run, and
+Flat pairs go to their device's fused kernel, if its compiler is installed and it passes the trial of trial.py.
+All others go to the foreach kernel. A compiler is imported only when its kernel is about to run, and
 `EMAPYTREE_KERNEL=foreach` switches all of them off.
 """
 
@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 
-from .._base import torch_private
 from .._base.arguments import STORAGE_DTYPES
 from .._base.errors import warn
+from .flag import Flag
 from .foreach import Foreach
-from .pairs import Kernel, Pair, has_flat_mirror, is_flat, run_remaining
+from .pairs import Pair, has_flat_mirror, is_flat
+from .route import Kernels
+from .trial import agrees_with_foreach
 
 # For each kind of device, the module that has its fused kernel, and the compiler that the module needs.
 _FUSED_MODULES = {"cpu": "_kernels.cpu", "cuda": "_kernels.cuda"}
@@ -27,9 +29,9 @@ _COMPILERS = {"cpu": "numba", "cuda": "triton"}
 _CAPTURE_ERROR = "not permitted when stream is capturing"
 
 
-def choose(pairs: Sequence[Pair], places: list[int]) -> list[tuple[list[int], Kernel]]:
+def choose(pairs: Sequence[Pair], places: list[int], flag: Flag | None, may_fuse: bool) -> Kernels:
     """Kernels for the averaged pairs at these places, which agree in devices and dtypes, each with its places."""
-    fused = _fused_class(pairs[places[0]])
+    fused = _fused_class(pairs[places[0]]) if may_fuse else None
     places_by_class: dict[Any, list[int]] = {}
     for place in places:
         can_fuse = fused is not None and is_flat(pairs[place])
@@ -38,7 +40,7 @@ def choose(pairs: Sequence[Pair], places: list[int]) -> list[tuple[list[int], Ke
     kernels = []
     for kernel_class, own_places in places_by_class.items():
         own_pairs = [_without_unfit_mirror(pairs[place]) for place in own_places]
-        kernels.append((own_places, kernel_class(own_pairs)))
+        kernels.append((own_places, kernel_class(own_pairs, own_places, flag)))
     return kernels
 
 
@@ -55,8 +57,6 @@ def _fused_class(pair: Pair) -> Any:
     """The class of the fused kernel for this pair's device and dtypes, or None if there is none that works."""
     target = pair.targets[0]
     device_type = target.device.type
-    if device_type not in _COMPILERS:
-        return None
     module = compiled(_FUSED_MODULES[device_type], _COMPILERS[device_type])
     if module is None:
         return None
@@ -70,22 +70,21 @@ def _without_unfit_mirror(pair: Pair) -> Pair:
     return pair._replace(mirror=None)
 
 
-# The trial.
-
-
 @functools.cache
-@torch.inference_mode(False)
 def verified(module: Any, device: torch.device, target: torch.dtype, source: torch.dtype) -> Any:
     """A module's kernel class, if it has these dtypes, builds, and agrees with foreach on a small case. Else None."""
     kernel_class = module.Fused
     if target not in kernel_class.dtypes or source not in kernel_class.dtypes:
         return None
     try:
-        if _agrees_with_foreach(kernel_class, device, target, source):
+        if agrees_with_foreach(kernel_class, device, target, source):
             return kernel_class
         problem = "disagrees with foreach"
     except Exception as error:
-        # The trial waits for the device, which a capture forbids. That is no verdict, and an exception is not cached.
+        # Two failures are no verdict on the kernel, so they are raised, and an exception is not cached. One is a lack
+        # of memory. The other is a capture, which forbids the trial's wait for the device.
+        if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "out of memory" in str(error):
+            raise
         is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         if is_capturing or _CAPTURE_ERROR in str(error):
             raise RuntimeError(
@@ -95,29 +94,6 @@ def verified(module: Any, device: torch.device, target: torch.dtype, source: tor
         problem = f"cannot be built ({error!r})"
     warn(f"the {kernel_class.name} kernel {problem} on {device}, so the slower foreach kernel runs.")
     return None
-
-
-def _agrees_with_foreach(kernel_class: Any, device: torch.device, target: torch.dtype, source: torch.dtype) -> bool:
-    old = torch.linspace(-3, 2, kernel_class.trial_size, device=device)
-    live = torch.linspace(5, -1, kernel_class.trial_size, device=device)
-    old[1] = live[1] = -torch.inf
-
-    def updated_by(tried_class: Any) -> torch.Tensor:
-        pair = Pair([old.to(target, copy=True)], live.to(source), averaged=True)
-        with torch_private.inference_mode(True):
-            kernel = tried_class([pair])
-            run_remaining(kernel.steps([0.3], 1), done=[])
-        return pair.targets[0].double()
-
-    found = updated_by(kernel_class)
-    expected = updated_by(Foreach)
-    # Where only one side fuses the multiply-add, a rare value rounds the other way in half precision.
-    all_are_near = found.isclose(expected, rtol=0.02, atol=1e-5).all()
-    share_equal = found.isclose(expected, rtol=1e-5, atol=1e-5).double().mean()
-    return bool(all_are_near and share_equal > 0.995)
-
-
-# The compilers.
 
 
 def compiled(module: str, compiler: str) -> Any:

@@ -24,6 +24,7 @@ from numba.extending import intrinsic, overload, register_jitable
 
 from .._base.memory import GRAIN
 from . import rounding, threads
+from .flag import Flag
 from .jit import compile_c, pointer
 from .pairs import Pair, Step, addresses_of, flat_addresses
 
@@ -35,17 +36,19 @@ _LEAST_SHARED = 2**10
 # The columns of the table, all int64.
 _END = 0  # The number of elements in this pair and all before it.
 _POSITION = 1  # The pair's position in the stream of rounding noise.
-_SOURCE = 2  # The address of the source.
-_MIRROR = 3  # The address of the mirror, or 0.
-_TARGETS = 4  # From here on, the address of each target.
+_NUMBER = 2  # What to write into the flag for this pair.
+_SOURCE = 3  # The address of the source.
+_MIRROR = 4  # The address of the mirror, or 0.
+_TARGETS = 5  # From here on, the address of each target.
 
-# The 8-byte words of a job. The first three are fixed, and each update sets the rest.
+# The 8-byte words of a job. The first four are fixed, and each update sets the rest.
 _TABLE = 0  # The address of the table.
 _ROWS = 1
 _COLUMNS = 2
-_NEXT_BLOCK = 3  # The first block that no thread has claimed.
-_NOISE_OFFSET = 4
-_RATES = 5  # From here on, a float64 rate for each target.
+_FLAG = 3  # The address of the flag's word, or 0 if the kernel does not skip.
+_NEXT_BLOCK = 4  # The first block that no thread has claimed.
+_NOISE_OFFSET = 5
+_RATES = 6  # From here on, a float64 rate for each target.
 
 # A scan for NaNs has a job of its own, with the same first three words.
 _NEXT_ROW = 3  # The first row that no thread has claimed.
@@ -72,9 +75,10 @@ class Fused:
     name = "numba"
     is_fused = True
     dtypes = tuple(_ELEMENTS)
-    trial_size = 1001  # The elements of the case on which `choice.verified` tries the kernel.
+    trial_size = 1001  # The elements of the longest leaf in trial.py: too few to start torch's threads.
 
-    def __init__(self, pairs: Sequence[Pair]) -> None:
+    def __init__(self, pairs: Sequence[Pair], places: Sequence[int], flag: Flag | None) -> None:
+        self._flag = flag  # The job has only its address.
         targets = pairs[0].targets
         self._rounds = targets[0].dtype in rounding.DROPPED_BITS
         self._source_dtype = pairs[0].source.dtype
@@ -82,7 +86,7 @@ class Fused:
 
         sizes = [pair.source.numel() for pair in pairs]
         ends = itertools.accumulate(sizes)
-        rows = [[end, pair.position, *addresses_of(pair)] for end, pair in zip(ends, pairs)]
+        rows = [[end, pair.position, place + 1, *addresses_of(pair)] for end, place, pair in zip(ends, places, pairs)]
         self._table = np.array(rows, dtype=np.int64)
         self._shares = _count_shares(sizes)
 
@@ -90,12 +94,13 @@ class Fused:
         self._job[_TABLE] = self._table.ctypes.data
         self._job[_ROWS] = len(rows)
         self._job[_COLUMNS] = len(rows[0])
+        self._job[_FLAG] = 0 if flag is None else flag.word.data_ptr()
         self._job_address = ctypes.c_void_p(ctypes.addressof(self._job))
         # Takes the next block, the noise offset and the rates, and writes them into the job.
         words = struct.Struct(f"2q{len(targets)}d")
         self._set_job = functools.partial(words.pack_into, self._job, 8 * _NEXT_BLOCK)
 
-    def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
+    def steps(self, rates: Sequence[float], seed: int, suspects: frozenset[int]) -> Iterable[Step]:
         noise_offset = rounding.offset(seed) if self._rounds else 0
         # Setting the job is a step of its own, so that the second step is safe to repeat after an interrupt: a
         # finished block is not claimed twice.
@@ -157,7 +162,7 @@ def _compiled(target_dtype: torch.dtype, source_dtype: torch.dtype) -> Any:
                 leaf_start = table[row - 1, _END] if row else 0
                 stop = min(block_end, table[row, _END])
                 span = (start - leaf_start, stop - leaf_start)
-                _update_span(table[row], span, rates, job[_NOISE_OFFSET], target_type, source_type)
+                _update_span(table[row], span, rates, job, target_type, source_type)
                 start = stop
 
     variant = f"_{target_dtype}_{source_dtype}".replace("torch.", "")
@@ -188,35 +193,44 @@ def _compiled_scan(source_dtype: torch.dtype) -> Any:
 
 
 @register_jitable
-def _update_span(row: Any, span: Any, rates: Any, noise_offset: int, target_type: Any, source_type: Any) -> None:
+def _update_span(row: Any, span: Any, rates: Any, job: Any, target_type: Any, source_type: Any) -> None:
     """Update each average of one leaf, in the elements from `span[0]` up to `span[1]`."""
     start, stop = span
     source = carray(pointer(row[_SOURCE]), stop, source_type)[start:]
-    counter = noise_offset + row[_POSITION] + start
+    counter = job[_NOISE_OFFSET] + row[_POSITION] + start
+    skips = job[_FLAG] != 0
     for index in range(len(rates)):
         target = carray(pointer(row[_TARGETS + index]), stop, target_type)[start:]
         if index == 0 and row[_MIRROR]:
             mirror = carray(pointer(row[_MIRROR]), stop, source_type)[start:]
-            _lerp(target, source, mirror, rates[index], counter)
+            is_unfinished = _lerp(target, source, mirror, rates[index], counter)
+            must_report = is_unfinished and _finish(target, source, mirror, rates[index], counter, skips)
         else:
-            _lerp(target, source, None, rates[index], counter)
+            is_unfinished = _lerp(target, source, None, rates[index], counter)
+            must_report = is_unfinished and _finish(target, source, None, rates[index], counter, skips)
+        if must_report:
+            carray(pointer(job[_FLAG]), 1, np.int32)[0] = row[_NUMBER]
 
 
-def _lerp(target: Any, source: Any, mirror: Any, rate: float, first_counter: int) -> None:
-    """The inner loop. It exists only in compiled code, where `_lerp_for_types` supplies it."""
+def _lerp(target: Any, source: Any, mirror: Any, rate: float, first_counter: int) -> Any:
+    """The inner loop. It exists only in compiled code, where `_lerp_for_types` supplies it.
+
+    It moves the elements whose gap to the live value is finite, and returns whether it has left any to `_finish`.
+    """
 
 
 @overload(_lerp, inline="never")
 def _lerp_for_types(target, source, mirror, rate, first_counter):  # type: ignore[no-untyped-def]
     """Numba calls this with the types of the arguments, and compiles a loop without the branches that they rule out."""
     real = np.float64 if target.dtype == types.float64 else np.float32
-    largest = np.finfo(real).max
+    largest: Any = np.finfo(real).max
     stride = rounding.STRIDE
     is_bfloat16 = target.dtype == _BFLOAT16
 
     def loop(target, source, mirror, rate, first_counter):  # type: ignore[no-untyped-def]
         # The counter is stepped in 32 bits. In 64, each vector of counters would take two registers.
         counter = np.uint32(first_counter * stride)
+        is_unfinished = False
         for i in range(len(target)):
             old = target[i]
             if mirror is not None:
@@ -230,8 +244,10 @@ def _lerp_for_types(target, source, mirror, rate, first_counter):  # type: ignor
                 old = old if is_unedited else _nearest(edit, old)
 
             value = _widen(old)
-            gap = real(_widen(source[i])) - _clamp(value, largest)
-            value = _fma(real(rate), gap, value)
+            gap = real(_widen(source[i])) - value
+            is_finite = abs(gap) <= largest
+            is_unfinished |= not is_finite
+            value = _fma(real(rate), gap if is_finite else real(0), value)
             new = _round_stochastically(value, old, counter)
             target[i] = new
 
@@ -239,15 +255,33 @@ def _lerp_for_types(target, source, mirror, rate, first_counter):  # type: ignor
                 # A NaN here is a new one or came from the mirror's dtype, so `_nearest` leaves it a NaN.
                 mirror[i] = _nearest(_widen(new), shown)
             counter = np.uint32(counter + stride)
+        return is_unfinished
 
     return loop
 
 
 @register_jitable
-def _clamp(value: Any, largest: Any) -> Any:
-    """Limit a value to the finite range, by two selections that vectorise."""
-    value = value if value < largest else largest
-    return value if value > -largest else -largest
+def _finish(target: Any, source: Any, mirror: Any, rate: float, first_counter: int, skips: bool) -> bool:
+    """Apply the rules of `Kernel` to the elements that `_lerp` has left, and return whether to raise the flag.
+
+    These rules would slow the inner loop by a third. Here they cost only the rare span that needs them.
+    """
+    must_report = False
+    for i in range(len(target)):
+        value = _widen(target[i])
+        live = _nearest(_widen(source[i]), value)
+        if live == value or np.isfinite(live - value):
+            continue
+        if skips and not np.isfinite(live):
+            must_report = True
+            continue
+        # A live NaN must come by way of the arithmetic, after which no rounding turns it into a number.
+        takes_live = not np.isnan(live) and (np.isinf(value) or (skips and np.isnan(value)))
+        value = live if takes_live else _fma(_nearest(rate, value), live - value, value)
+        target[i] = _round_stochastically(value, target[i], np.uint32((first_counter + i) * rounding.STRIDE))
+        if mirror is not None:
+            mirror[i] = _nearest(_widen(target[i]), mirror[i])
+    return must_report
 
 
 # Operations that Numba lacks, in LLVM's terms. Numba calls an intrinsic with the types of its arguments. The intrinsic

@@ -17,7 +17,9 @@ import torch
 import triton
 import triton.language as tl
 
+from .._base.torch_private import inference_mode
 from . import rounding
+from .flag import Flag
 from .pairs import Pair, Step, addresses_of, flat_addresses
 
 BLOCK = 2**11  # The elements that one program updates.
@@ -32,14 +34,18 @@ BITS = {torch.float64: 64, torch.float32: 32, torch.float16: 16, torch.bfloat16:
 LEFT = 0  # The number of elements from the start of this run to the end of its leaf.
 POSITION = 1  # The run's position in the stream of rounding noise.
 UNALIGNED = 2  # Nonzero if one of the addresses is no multiple of 16, and so is unfit for wide loads.
-SOURCE = 3  # The address of the run in the source.
-MIRROR = 4  # Its address in the mirror, or 0.
-TARGETS = 5  # From here on, its address in each target.
+FLAG = 3  # The address of the flag's word, or 0 if the kernel does not skip.
+NUMBER = 4  # What to write there for this run's pair.
+SOURCE = 5  # The address of the run in the source.
+MIRROR = 6  # Its address in the mirror, or 0.
+TARGETS = 7  # From here on, its address in each target.
 
 # A kernel can read a global only if that is a `constexpr`.
 _LEFT = tl.constexpr(LEFT)
 _POSITION = tl.constexpr(POSITION)
 _UNALIGNED = tl.constexpr(UNALIGNED)
+_FLAG = tl.constexpr(FLAG)
+_NUMBER = tl.constexpr(NUMBER)
 _SOURCE = tl.constexpr(SOURCE)
 _MIRROR = tl.constexpr(MIRROR)
 _TARGETS = tl.constexpr(TARGETS)
@@ -54,10 +60,11 @@ class Fused:
     name = "triton"
     is_fused = True
     dtypes = tuple(BITS)
-    # The elements of the case on which `choice.verified` tries the kernel: one full block and one partial.
-    trial_size = BLOCK + 1001
+    # The elements of the longest leaf in trial.py: a full row, and a second with one full block and one partial.
+    trial_size = ROW_ELEMENTS + BLOCK + 1001
 
-    def __init__(self, pairs: Sequence[Pair]) -> None:
+    def __init__(self, pairs: Sequence[Pair], places: Sequence[int], flag: Flag | None) -> None:
+        self._flag = flag  # The tables have only its address.
         target = pairs[0].targets[0]
         source = pairs[0].source
         self._device = target.device
@@ -67,11 +74,15 @@ class Fused:
         self._constants = {"PER_LOAD": per_load, "TARGET": BITS[target.dtype], "LIVE": BITS[source.dtype]}
 
         # The first row of each leaf, from which its other rows follow.
-        first_rows = [[pair.source.numel(), pair.position, 0, *addresses_of(pair)] for pair in pairs]
+        flag_address = 0 if flag is None else flag.word.data_ptr()
+        first_rows = [
+            [pair.source.numel(), pair.position, 0, flag_address, place + 1, *addresses_of(pair)]
+            for place, pair in zip(places, pairs)
+        ]
         self._leaves = np.array(first_rows, dtype=np.int64)
-        self._tables = self._upload_tables()
+        self._tables = [table.to(self._device, non_blocking=True) for table in self._host_tables(self._leaves)]
 
-    def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
+    def steps(self, rates: Sequence[float], seed: int, suspects: frozenset[int]) -> Iterable[Step]:
         launches = []
         for index, table in enumerate(self._tables):
             first = index * AVERAGES_PER_LAUNCH
@@ -84,15 +95,23 @@ class Fused:
         addresses = flat_addresses(sources)
         if addresses is None:
             return False
-        if addresses != self._leaves[:, SOURCE].tolist():
+        changed = np.flatnonzero(self._leaves[:, SOURCE] != addresses)
+        if len(changed):
             self._leaves[:, SOURCE] = addresses
-            self._tables = self._upload_tables()
+            self._upload(changed[0], changed[-1] + 1)
         return True
 
-    def _rows(self) -> Any:
-        """A row for each run of each leaf, with the addresses of all its averages."""
-        counts = (self._leaves[:, LEFT] + ROW_ELEMENTS - 1) // ROW_ELEMENTS
-        rows = np.repeat(self._leaves, counts, axis=0)
+    def _upload(self, start: int, stop: int) -> None:
+        """Write the rows of the leaves from `start` up to `stop` into the tables again."""
+        first_row = int(_row_counts(self._leaves[:start]).sum())
+        with inference_mode(True):
+            for table, rows in zip(self._tables, self._host_tables(self._leaves[start:stop])):
+                table[first_row : first_row + len(rows)].copy_(rows, non_blocking=True)
+
+    def _rows(self, leaves: Any) -> Any:
+        """A row for each run of each of these leaves, with the addresses of all its averages."""
+        counts = _row_counts(leaves)
+        rows = np.repeat(leaves, counts, axis=0)
         rows[:, UNALIGNED] = np.bitwise_or.reduce(rows[:, SOURCE:], axis=1) % 16
 
         # So far each row is a copy of its leaf's first. Move it on by the elements that come before its run.
@@ -106,16 +125,15 @@ class Fused:
         rows[:, TARGETS:] += before[:, None] * self._target_size
         return rows
 
-    def _upload_tables(self) -> list[torch.Tensor]:
-        """A table for each `AVERAGES_PER_LAUNCH` of the averages."""
-        rows = self._rows()
+    def _host_tables(self, leaves: Any) -> list[torch.Tensor]:
+        """The rows of these leaves, as a table for each `AVERAGES_PER_LAUNCH` of the averages."""
+        rows = self._rows(leaves)
         tables = []
         for first in range(TARGETS, rows.shape[1], AVERAGES_PER_LAUNCH):
             targets = rows[:, first : first + AVERAGES_PER_LAUNCH]
             table = torch.from_numpy(np.hstack([rows[:, :TARGETS], targets]))
             if self._device.type == "cuda":  # It is the CPU in Triton's interpreter.
-                # From pinned memory, the upload does not wait for the device.
-                table = table.pin_memory().to(self._device, non_blocking=True)
+                table = table.pin_memory()  # From pinned memory, an upload does not wait for the device.
             tables.append(table)
             rows[:, MIRROR] = 0  # A mirror belongs to the first average, so later launches have none.
         return tables
@@ -130,6 +148,10 @@ class Fused:
         with on_device:
             launch = kernel[(len(table) * BLOCKS_PER_ROW,)]
             launch(table, len(rates), rounding.offset(seed), *bits, BLOCK, BLOCKS_PER_ROW, **self._constants, **OPTIONS)
+
+
+def _row_counts(leaves: Any) -> Any:
+    return (leaves[:, LEFT] + ROW_ELEMENTS - 1) // ROW_ELEMENTS
 
 
 # Only the dtypes are compiled in, so the program that has checked itself is the one that always runs.
@@ -166,7 +188,7 @@ def kernel(  # type: ignore[no-untyped-def]
     left, first = tl.load(row + _LEFT), (tl.load(row + _POSITION) + offset).to(tl.uint32)
     # Triton emits wide loads only where it is told of alignment and there is no mask.
     if (start + BLOCK <= left) & (tl.load(row + _UNALIGNED) == 0):
-        # With the same elements of both dtypes in each thread, nothing is exchanged through shared memory.
+        # With the same elements of both dtypes in each thread, no values are exchanged through shared memory.
         whole = tl.max_contiguous(tl.arange(0, BLOCK), PER_LOAD)
         _update(row, count, rate0, rate1, rate2, rate3, first, start, whole, None, TARGET, LIVE)
     elif start < left:
@@ -188,6 +210,9 @@ def _update(  # type: ignore[no-untyped-def]
     mirror, counter = tl.load(row + _MIRROR), first + (start + index).to(tl.uint32)
     live = _load(_pointers(tl.load(row + _SOURCE), start, index, mask, LIVE), mask, LIVE).to(real)
     largest = tl.full(live.shape, 1.7976931348623157e308 if TARGET == 64 else 3.4028234663852886e38, real)
+    flag = tl.load(row + _FLAG)
+    is_finite = tl.abs(live) <= largest
+    left_out = tl.zeros(live.shape, tl.int32)
     for n in range(count):
         rate = tl.where(n < 2, tl.where(n == 0, rate0, rate1), tl.where(n == 2, rate2, rate3))
         targets = _pointers(tl.load(row + _TARGETS + n), start, index, mask, TARGET)
@@ -195,11 +220,21 @@ def _update(  # type: ignore[no-untyped-def]
         if mirrored:
             shown = _load(_pointers(mirror, start, index, mask, LIVE), mask, LIVE)
             value = tl.where(shown == _nearest(value, LIVE), value, _nearest(shown, TARGET))
-        gap = live - tl.maximum(tl.minimum(value, largest), -largest)
-        value = _rounded(tl.fma(rate.to(tl.float64, bitcast=True).to(real), gap, value), counter, TARGET)
+        moved = tl.fma(rate.to(tl.float64, bitcast=True).to(real), live - value, value)
+        if flag != 0:
+            left_out = tl.where(is_finite | (live == value), left_out, 1)
+            value = tl.where(is_finite, tl.where(tl.abs(value) <= largest, moved, live), value)
+        else:
+            # A live NaN must come by way of the arithmetic, after which no rounding turns it into a number.
+            value = tl.where((tl.abs(value) > largest) & (live == live), live, moved)
+        value = _rounded(value, counter, TARGET)
         _store(targets, value, mask, TARGET)
         if mirrored:
             _store(_pointers(mirror, start, index, mask, LIVE), _nearest(value, LIVE), mask, LIVE)
+    if mask is not None:
+        left_out = tl.where(mask, left_out, 0)
+    if tl.max(left_out, axis=0) != 0:
+        tl.store(flag.to(tl.pointer_type(tl.int32)), tl.load(row + _NUMBER).to(tl.int32))
 
 
 @triton.jit

@@ -1,114 +1,152 @@
-"""The kernel for every device, dtype and layout, from torch's own operations.
+"""The kernel for every device, dtype and layout, from torch's own operations. It also makes all copies.
 
-It has three ways to compute `a += rate * (b - clamp(a))`:
+Most pairs take one pass of torch's lerp or copy. The others are computed in scratch memory, a batch at a time:
 
-- torch's lerp takes one pass. It gives the right result as long as the average is finite, but turns an infinite one
-  into NaN. So it gets only *trusted* pairs, which are trained weights that were finite when the kernel was built, and
-  on the CPU, where looking costs no wait, any batch whose averages have just been seen to be finite.
-- `_general_step` follows the formula, in four passes.
-- `_rounded_step` follows it in float32 and rounds stochastically, for averages in half precision.
-
-The last two compute into temporaries and return the one operation that writes the averages, since only a step may.
+- The suspects, which may have values that are not finite. See watch.py.
+- Averages in half precision, which are computed in float32 and rounded stochastically, and complex ones.
 """
 
-import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from .._base.torch_private import foreach_add_, foreach_copy_, foreach_lerp_, foreach_sub_, inference_mode
-from . import nonfinite, rounding
+from .._base.copies import copier
+from .._base.torch_private import foreach_add_, foreach_lerp_, foreach_mul_
+from . import rounding
 from .batch import Batch, limits_for, split_into_batches
-from .pairs import Pair, Step, columns_of, pick
+from .flag import Flag
+from .pairs import NO_SOURCE, Pair, Step, columns_of, pick
+
+# The temporaries of an element that is computed, in rows of scratch. The masks of a suspect take as much again.
+_SCRATCH_ROWS = 3
 
 
 class Foreach:
-    """A `Kernel` that holds its pairs cut into batches, and their current sources."""
+    """A `Kernel` that holds its pairs and their current sources. With `copies`, it copies whatever the rates are."""
 
     name = "foreach"
     is_fused = False
 
-    def __init__(self, pairs: Sequence[Pair]) -> None:
-        target = pairs[0].targets[0]
+    def __init__(self, pairs: Sequence[Pair], places: Sequence[int], flag: Flag | None, copies: bool = False) -> None:
+        self.copies = copies
+        self._unbound_pairs = [pair.with_source(NO_SOURCE) for pair in pairs]
         self._sources = [pair.source for pair in pairs]
-        self._device = target.device
+        self._places = places
+        self._flag = flag
+
+        target = pairs[0].targets[0]
+        self._copy = copier(target, pairs[0].source)
         self._on_cpu = target.is_cpu
-        self._rounds = target.dtype in rounding.DROPPED_BITS
         self._can_lerp = target.dtype in (torch.float32, torch.float64)
-        # A complex source is always copied, since it may be lazily conjugated, and then has no view as real numbers.
-        self._converts_sources = pairs[0].source.dtype != target.dtype or target.is_complex()
-
-        self._scratch_dtype = torch.float32 if self._rounds else target.dtype
-        scratch_rows = 3 if self._rounds else 2
-        in_place = self._can_lerp and not self._converts_sources
-        limits = limits_for(target, scratch_rows * self._scratch_dtype.itemsize, in_place)
-
-        with inference_mode(True):
-            self._trusted = _trained_and_finite(pairs) if self._can_lerp else []
-            others = sorted(set(range(len(pairs))).difference(self._trusted))
-            self._trusted_batches = split_into_batches(pairs, self._trusted, limits)
-            self._other_batches = split_into_batches(pairs, others, limits)
-        self._trusted_columns = columns_of(pairs[place].targets for place in self._trusted)
-        self._largest_batch = max(batch.count for batch in self._trusted_batches + self._other_batches)
-
-    def steps(self, rates: Sequence[float], seed: int) -> Iterator[Step]:
-        # From a rate of 0.5, torch's lerp uses another formula, and so rounds differently from the Numba kernel.
-        rounds_differently = self._on_cpu and max(rates) >= 0.5
-        may_lerp = self._can_lerp and not rounds_differently
-        scratch = _Scratch(self._largest_batch, self._scratch_dtype, self._device)
-
-        if may_lerp and not self._converts_sources:
-            # The usual case. It needs no temporaries, and so no batches.
-            sources = pick(self._sources, self._trusted)
-            for targets, rate in zip(self._trusted_columns, rates):
-                yield partial(foreach_lerp_, targets, sources, rate)
-        else:
-            for batch in self._trusted_batches:
-                yield from self._batch_steps(batch, rates, scratch, may_lerp, is_trusted=True)
-
-        for batch in self._other_batches:
-            if self._rounds:
-                sources = batch.sources(self._sources)
-                for targets, rate in zip(batch.columns, rates):
-                    yield _rounded_step(batch, targets, sources, rate, seed, scratch)
-            else:
-                yield from self._batch_steps(batch, rates, scratch, may_lerp, is_trusted=False)
-
-    def _batch_steps(
-        self, batch: Batch, rates: Sequence[float], scratch: "_Scratch", may_lerp: bool, is_trusted: bool
-    ) -> Iterator[Step]:
-        """One step for each of the averages of a batch that needs no rounding."""
-        sources = batch.sources(self._sources)
-        if self._converts_sources:
-            sources = batch.fill(scratch.row(0, batch), sources)
-        for targets, rate in zip(batch.columns, rates):
-            if may_lerp and (is_trusted or self._are_seen_finite(targets)):
-                yield partial(foreach_lerp_, targets, sources, rate)
-            else:
-                yield _general_step(batch, targets, sources, rate, scratch.row(1, batch))
-
-    def _are_seen_finite(self, averages: list[Tensor]) -> bool:
-        """True only if all are finite. On a device the look would have to wait, so the answer there is False."""
-        return self._on_cpu and math.isfinite(sum(average.sum().item() for average in averages))
+        self._converts_sources = pairs[0].source.dtype != target.dtype
+        self._sort(frozenset())
 
     def rebind(self, sources: Sequence[Tensor] | None) -> bool:
-        new_sources = list(sources or ())
-        # Nothing is known of the values of new sources, and on the CPU it is cheap to do without trust.
-        if self._on_cpu and not self._has_same_trusted_memory(new_sources):
-            self._other_batches = self._trusted_batches + self._other_batches
-            self._trusted_batches = []
-            self._trusted_columns = []
-            self._trusted = []
-        self._sources = new_sources
+        self._sources = list(sources or ())
         return True
 
-    def _has_same_trusted_memory(self, new_sources: list[Tensor]) -> bool:
-        if not new_sources:
-            return False
-        old_and_new = ((self._sources[place], new_sources[place]) for place in self._trusted)
-        return all(old is new or old.is_set_to(new) for old, new in old_and_new)
+    def steps(self, rates: Sequence[float], seed: int, suspects: frozenset[int]) -> Iterator[Step]:
+        if suspects != self._sorted_for:
+            self._sort(suspects)
+        if self._ordinary.indices:
+            yield from self._ordinary_steps(rates, seed)
+        if self._suspect.indices:
+            for batch, scratch in self._suspect.batches(self._sources, 2 * _SCRATCH_ROWS):
+                for targets, rate in zip(batch.columns, rates):
+                    yield self._suspect_step(batch, targets, rate, seed, scratch)
+
+    def _sort(self, suspects: frozenset[int]) -> None:
+        ordinary = [index for index, place in enumerate(self._places) if place not in suspects]
+        others = [index for index, place in enumerate(self._places) if place in suspects]
+        self._ordinary = _Selection(self._unbound_pairs, ordinary)
+        self._suspect = _Selection(self._unbound_pairs, others)
+        self._sorted_for = suspects
+
+    def _ordinary_steps(self, rates: Sequence[float], seed: int) -> Iterator[Step]:
+        ordinary = self._ordinary
+        # From a rate of 0.5, torch's lerp uses another formula, and so rounds differently from the Numba kernel.
+        may_lerp = self._can_lerp and not (self._on_cpu and max(rates) >= 0.5)
+        if self.copies:
+            for targets in ordinary.columns:
+                yield partial(self._copy, targets, pick(self._sources, ordinary.indices))
+        elif may_lerp and not self._converts_sources:
+            for targets, rate in zip(ordinary.columns, rates):
+                yield partial(foreach_lerp_, targets, pick(self._sources, ordinary.indices), rate)
+        elif may_lerp:
+            for batch, scratch in ordinary.batches(self._sources, _SCRATCH_ROWS):
+                converted = batch.fill(scratch.row(0, batch), batch.sources(self._sources))
+                for targets, rate in zip(batch.columns, rates):
+                    yield partial(foreach_lerp_, targets, converted, rate)
+        else:
+            for batch, scratch in ordinary.batches(self._sources, _SCRATCH_ROWS):
+                for targets, rate in zip(batch.columns, rates):
+                    yield self._computed_step(batch, targets, rate, seed, scratch)
+
+    def _computed_step(self, batch: Batch, targets: list[Tensor], rate: float, seed: int, scratch: "_Scratch") -> Step:
+        """Compute new averages from finite values, and return the step that writes them."""
+        values = scratch.row(0, batch)
+        live = scratch.row(1, batch)
+        results = batch.fill(values, targets)
+        batch.fill(live, batch.sources(self._sources))
+        _lerp_(values, live, rate)
+        _round_(values, targets[0].dtype, batch, seed, scratch)
+        return partial(copier(targets[0], values), targets, results)
+
+    def _suspect_step(self, batch: Batch, targets: list[Tensor], rate: float, seed: int, scratch: "_Scratch") -> Step:
+        """Compute new averages from any values, by the rules of `Kernel`, and return the step that writes them."""
+        values = scratch.row(0, batch)
+        live = scratch.row(1, batch)
+        old = scratch.row(2, batch)
+        results = batch.fill(values, targets)
+        batch.fill(live, batch.sources(self._sources))
+        if self._on_cpu and torch.equal(values, live):  # This spares a constant mask the selections, which are slow.
+            return _write_nothing
+        old.copy_(values)
+
+        if self.copies:
+            values.copy_(live)
+        else:
+            _lerp_(values, live.clone(), rate)
+            takes_live = old.isinf() if self._flag is None else ~old.isfinite()
+            torch.where(takes_live, live, values, out=values)
+        if self._flag is not None:
+            is_left_out = ~live.isfinite() if self._unbound_pairs[0].averaged else live.isnan()
+            torch.where(is_left_out, old, values, out=values)
+            self._report(is_left_out & (live != old), batch, self._flag)
+        if not self.copies:
+            _round_(values, targets[0].dtype, batch, seed, scratch)
+        return partial(copier(targets[0], values), targets, results)
+
+    def _report(self, marked: Tensor, batch: Batch, flag: Flag) -> None:
+        """Raise the flag for a pair that has a marked element, if there is one, without asking the device which."""
+        numbers = marked.int()
+        foreach_mul_(batch.parts(numbers), [self._places[piece.place] + 1 for piece in batch.pieces])
+        torch.maximum(flag.word, numbers.max(), out=flag.word)
+
+
+class _Selection:
+    """The pairs at some indices, as whole columns or cut into batches. It holds no source."""
+
+    def __init__(self, unbound_pairs: list[Pair], indices: list[int]) -> None:
+        self.indices = indices
+        self._unbound_pairs = unbound_pairs
+        self._batches: list[Batch] = []
+
+    @cached_property
+    def columns(self) -> list[list[Tensor]]:
+        return columns_of(self._unbound_pairs[index].targets for index in self.indices)
+
+    def batches(self, sources: list[Tensor], rows: int) -> list[tuple[Batch, "_Scratch"]]:
+        """Batches for work that needs so many rows of temporaries, each with the scratch that they all share."""
+        target = self._unbound_pairs[0].targets[0]
+        dtype = _working_dtype(target.dtype)
+        if not self._batches:
+            pairs = [pair.with_source(source) for pair, source in zip(self._unbound_pairs, sources)]
+            self._batches = split_into_batches(pairs, self.indices, limits_for(target, rows * dtype.itemsize))
+        scratch = _Scratch(max(batch.count for batch in self._batches), dtype, target.device)
+        return [(batch, scratch) for batch in self._batches]
 
 
 class _Scratch:
@@ -126,61 +164,34 @@ class _Scratch:
         return self._rows[number][: batch.count]
 
 
-def _trained_and_finite(pairs: Sequence[Pair]) -> list[int]:
-    """The places of the trained pairs whose source and averages are all finite now. It waits for a device once."""
-    trained = [place for place, pair in enumerate(pairs) if pair.trained]
-    if not trained or pairs[0].source.is_meta:
-        return trained
-    columns = columns_of([pairs[place].source, *pairs[place].targets] for place in trained)
-    flags = torch.stack([nonfinite.look_finite(column) for column in columns])
-    are_finite = flags.all(dim=0).tolist()
-    return [place for place, is_finite in zip(trained, are_finite) if is_finite]
+def _working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype itself, or single precision if it has less."""
+    if dtype in (torch.float64, torch.complex128):
+        return dtype
+    return torch.complex64 if dtype.is_complex else torch.float32
 
 
-def _general_step(batch: Batch, targets: list[Tensor], sources: list[Tensor], rate: float, flat: Tensor) -> Step:
-    """Compute the gaps `clamp(a) - b` in `flat`, and return the step `a -= rate * gap`."""
-    gaps = batch.fill(flat, targets)
-    if flat.is_complex():  # torch cannot clamp complex numbers, so each is taken as two real ones.
-        flat = torch.view_as_real(flat)
-        targets = _as_real(targets)
-        sources = _as_real(sources)
-        gaps = _as_real(gaps)
-    largest = torch.finfo(flat.dtype).max
-    flat.clamp_(-largest, largest)
-    foreach_sub_(gaps, sources)
-    return partial(foreach_add_, targets, gaps, alpha=-rate)
+def _write_nothing() -> None:
+    """A step that keeps the number of steps the same."""
 
 
-def _as_real(tensors: list[Tensor]) -> list[Tensor]:
-    return [torch.view_as_real(tensor) for tensor in tensors]
+def _lerp_(values: Tensor, live: Tensor, rate: float) -> None:
+    """`values += rate * (live - values)`, rounded as in the fused kernels. `live` is overwritten."""
+    if values.is_complex():  # A complex product would carry an infinity in one part into the other, as a NaN.
+        values = torch.view_as_real(values)
+        live = torch.view_as_real(live)
+    values.add_(live.sub_(values), alpha=rate)
 
 
-def _rounded_step(
-    batch: Batch, targets: list[Tensor], sources: list[Tensor], rate: float, seed: int, scratch: _Scratch
-) -> Step:
-    """Compute the new averages in float32, round them to the targets' dtype, and return the step that copies them."""
-    values = scratch.row(0, batch)
-    live = scratch.row(1, batch)
-    spare = scratch.row(2, batch)
-    results = batch.fill(values, targets)
-    batch.fill(live, sources)
-
-    largest = torch.finfo(torch.float32).max
-    gaps = torch.clamp(values, -largest, largest, out=spare)
-    gaps.sub_(live)
-    values.add_(gaps, alpha=-rate)
-
-    counters = live.view(torch.int32)  # The live values have been used, so their row is free.
-    _write_counters(counters, batch, seed)
-    rounding.round_(values, counters, spare, targets[0].dtype)
-    return partial(foreach_copy_, targets, results)
-
-
-def _write_counters(counters: Tensor, batch: Batch, seed: int) -> None:
-    """Give each element of the batch its counter in the stream of noise, multiplied by `rounding.STRIDE`."""
+def _round_(values: Tensor, dtype: torch.dtype, batch: Batch, seed: int, scratch: _Scratch) -> None:
+    """Round a batch's values stochastically if `dtype` is half precision. Rows 1 and 2 are overwritten."""
+    if dtype not in rounding.DROPPED_BITS:
+        return
+    counters = scratch.row(1, batch).view(torch.int32)
     torch.arange(batch.count, out=counters, device=counters.device)
     counters.mul_(rounding.STRIDE)
     # So far the count runs from the start of the batch. Shift each piece to count from its own position.
     offset = rounding.offset(seed)
     shifts = [rounding.strided(offset + piece.position - piece.start) for piece in batch.pieces]
     foreach_add_(batch.parts(counters), shifts)
+    rounding.round_(values, counters, scratch.row(2, batch), dtype)

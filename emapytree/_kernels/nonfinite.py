@@ -1,10 +1,10 @@
-"""The search of the live values that `on_nonfinite` asks for.
+"""The search of the live values that `on_nonfinite="raise"` asks for. watch.py shares its quick look.
 
 A quick look, by one reduction of each source, finds the *suspects*. A suspect need not be at fault: its sum may have
 overflowed, or it may be a mask whose infinities its average has too. So each suspect then gets a close look.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from .._base import memory
 from .._base.torch_private import foreach_norm, inference_mode
 
-# The close look takes this many elements at a time, which bounds its temporaries.
+# A look that needs temporaries takes this many elements at a time.
 _PIECE_ELEMENTS = 2**20
 
 
@@ -25,14 +25,12 @@ class Search:
 
     def __init__(self, averages: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         self._averages = averages
-        self.count = 0  # How many of the sources could be non-finite.
         self._last_suspects: list[int] = []
-        self._places: dict[torch.device, dict[torch.dtype, list[int]]] = {}
-        for place, source in enumerate(sources):
-            if _can_be_nonfinite(source):
-                self.count += 1
-                by_dtype = self._places.setdefault(source.device, {})
-                by_dtype.setdefault(source.dtype, []).append(place)
+        places = [place for place, source in enumerate(sources) if can_be_nonfinite(source)]
+        self.count = len(places)  # How many of the sources could be non-finite.
+        self._places: dict[torch.device, list[list[int]]] = {}
+        for group in groups_for_look(sources, places):
+            self._places.setdefault(sources[group[0]].device, []).append(group)
 
     def find(self, sources: Sequence[Tensor]) -> int | None:
         """The first place whose source has a NaN, or an infinity that its average lacks."""
@@ -54,7 +52,7 @@ class Search:
         """The places of a device's suspects, each with the verdict of its close look, or None if it has had none."""
         places = []
         flags = []
-        for group in self._places[device].values():
+        for group in self._places[device]:
             places += group
             flags.append(look_finite([sources[place] for place in group]))
         old_suspects = [place for place in self._last_suspects if sources[place].device == device]
@@ -66,19 +64,34 @@ class Search:
         return {place: verdicts.get(place) for place, is_finite in zip(places, answers) if not is_finite}
 
 
+def groups_for_look(tensors: Sequence[Tensor], indices: Iterable[int]) -> list[list[int]]:
+    """These indices, in groups for `look_finite`. A tensor that is not dense would slow a group of dense ones."""
+    groups: dict[tuple[torch.device, torch.dtype, bool], list[int]] = {}
+    for index in indices:
+        tensor = tensors[index]
+        groups.setdefault((tensor.device, tensor.dtype, memory.dense_alike([tensor])), []).append(index)
+    return list(groups.values())
+
+
 def look_finite(tensors: list[Tensor]) -> Tensor:
     """A flag for each tensor of one device and dtype: true only if it is finite, false also if its sum overflows."""
     first = tensors[0]
-    if _lacks_reductions(first):
-        totals = [_widened(tensor).sum() for tensor in tensors]
-    elif first.is_cpu:
-        totals = [tensor.sum() for tensor in tensors]
+    if first.is_cpu or _lacks_reductions(first):
+        totals = [total(tensor) for tensor in tensors]
     else:
         # The largest magnitude cannot overflow, but only CUDA's is known to carry a NaN through.
         order = torch.inf if first.is_cuda else 2
         totals = list(foreach_norm(tensors, order))
     # Without `out`, autocast refuses the half dtype that it does not cast to.
     return torch.stack(totals, out=totals[0].new_empty(len(totals))).isfinite()
+
+
+def total(tensor: Tensor) -> Tensor:
+    """The sum of a tensor of any dtype, which is finite only if all its elements are."""
+    if not _lacks_reductions(tensor):
+        return tensor.sum()
+    sums = [_widened(piece).sum() for (piece,) in memory.pieces([tensor], _PIECE_ELEMENTS)]
+    return torch.stack(sums).sum()
 
 
 def _is_sound(average: Tensor, source: Tensor) -> Tensor:
@@ -91,7 +104,7 @@ def _is_sound(average: Tensor, source: Tensor) -> Tensor:
     return torch.stack(flags).all().to(source.device)
 
 
-def _can_be_nonfinite(tensor: Tensor) -> bool:
+def can_be_nonfinite(tensor: Tensor) -> bool:
     if tensor.numel() == 0:
         return False
     if str(tensor.dtype).endswith("_x2"):  # Packed float4 has neither NaN nor infinity.

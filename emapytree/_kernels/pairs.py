@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -19,6 +19,9 @@ Step = Callable[[], object]
 # Calls its argument, from C. `operator.call` is the quicker of the two, but needs Python 3.11.
 _CALL = getattr(operator, "call", operator.methodcaller("__call__"))
 
+NO_SOURCE: Any = None  # Stands in a pair that is kept without its source.
+NO_SUSPECTS: frozenset[int] = frozenset()
+
 
 class Pair(NamedTuple):
     """The averages of one leaf, and the live values that they move toward."""
@@ -26,19 +29,22 @@ class Pair(NamedTuple):
     targets: Sequence[Tensor]  # The averages. The nth moves by the nth rate of an update.
     source: Tensor  # The live values, which are only read.
     averaged: bool  # False for a leaf that every update copies, such as a counter.
-    trained: bool = False  # Whether the source needs gradients. See foreach.py for what follows from that.
     position: int = 0  # Where the first element stands in the stream of rounding noise. See rounding.py.
     mirror: Tensor | None = None  # A cast copy of the first target, on its device. See mirrors.py.
 
     def with_source(self, source: Tensor) -> "Pair":
-        return Pair(self.targets, source, self.averaged, self.trained, self.position, self.mirror)
+        return Pair(self.targets, source, self.averaged, self.position, self.mirror)
 
 
 class Kernel(Protocol):
-    """The arithmetic for a list of averaged pairs that agree in devices and dtypes, from which it is built.
+    """The arithmetic for pairs that agree in devices and dtypes. It is built from them, their places, and a `Flag`.
 
-    Every kernel computes `a += rate * (b - clamp(a))`, where `a` is an average, `b` is its source, and `clamp` limits
-    to the finite range. For finite values that is a lerp. An infinite `a` stays so, where a lerp would take inf - inf.
+    Every kernel computes `a += rate * (b - a)`, where `a` is an element of an average and `b` is that of its source.
+    A kernel *skips* if it has a flag, and None in its place otherwise. That decides what it does with other values:
+
+    - Skipping, `a` stays if `b` is not finite, and the flag is raised unless the two are equal. Otherwise an `a` that
+      is not finite becomes `b`. A pair that is not averaged leaves out only a NaN.
+    - Without skipping, an infinite `a` becomes `b`, where the formula would take inf - inf.
     """
 
     name: str
@@ -46,11 +52,13 @@ class Kernel(Protocol):
     # pair's mirror and write the mirror again, as mirrors.py lays down. It gets only those that pass `has_flat_mirror`.
     is_fused: bool
 
-    def steps(self, rates: Sequence[float], seed: int) -> Iterable[Step]:
+    def steps(self, rates: Sequence[float], seed: int, suspects: frozenset[int]) -> Iterable[Step]:
         """The writes of one update. Each must be made before the next is asked for, in inference mode if need be.
 
         Only the steps themselves write an average, and asking again gives as many. So an update that was
         interrupted can be finished by skipping the steps that were made, as `run_remaining` does.
+
+        `suspects` has the places of the pairs that may have values that are not finite. A fused kernel sees for itself.
         """
 
     def rebind(self, sources: Sequence[Tensor] | None) -> bool:

@@ -1,19 +1,34 @@
 """`Pass`: one update of all the pairs, whatever their devices and dtypes."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._base import torch_private
-from .._base.copies import copier
+from .._base import memory, torch_private
 from . import choice, nonfinite
-from .mirrors import Mirrors
-from .pairs import Kernel, Pair, Step, columns_of, has_flat_mirror, is_flat, pick, run_remaining
+from .flag import Flag
+from .foreach import Foreach
+from .pairs import NO_SOURCE, NO_SUSPECTS, Pair, Step, is_flat, pick, run_remaining
+from .route import Kernels, Route
 from .staging import Staged
 
-_NO_SOURCE: Any = None
+# What an update does to the averaged pairs. It holds them if all rates are 0, and copies them if all are 1.
+_Action = Literal["hold", "lerp", "copy"]
+
+
+class _Group(NamedTuple):
+    """Pairs on one device that one operation can take together."""
+
+    places: list[int]
+    device: torch.device
+    averaged: bool
+    expected_kernel: str
+
+    @property
+    def may_fuse(self) -> bool:
+        return self.expected_kernel != Foreach.name
 
 
 class Pass:
@@ -21,31 +36,32 @@ class Pass:
 
     A pair is known by its *place*, which is its index in `sources`. The sources can be exchanged by `rebind`.
 
-    The kernels keep raw pointers, so the caller must have checked, just before each use, that the pairs' memory is
-    where it was.
+    Attributes:
+        skips: Whether live values that are not finite are left out, as `Kernel` lays down.
+        reads_pointers: Whether a kernel may keep raw addresses. The caller must then have checked, just before each
+            use, that the pairs' memory is where it was. Otherwise each source need only keep its form.
     """
 
-    def __init__(self, pairs: Sequence[Pair]) -> None:
+    def __init__(self, pairs: Sequence[Pair], skips: bool) -> None:
+        self.skips = skips
         self.sources = [pair.source for pair in pairs]
         # The pairs are kept without their sources, so that `rebind` has one list to replace.
-        self._unbound_pairs = [pair.with_source(_NO_SOURCE) for pair in pairs]
+        self._unbound_pairs = [pair.with_source(NO_SOURCE) for pair in pairs]
 
-        self._averaged: list[_Group] = []
-        self._copied: list[_Group] = []
+        self._groups: list[_Group] = []
         self._staged: list[tuple[list[int], Staged]] = []
         for places in _places_by_kind(pairs):
-            members = [pairs[place] for place in places]
-            if crosses_devices(members[0]):
-                self._staged.append((places, Staged(members, Pass)))
-            elif members[0].averaged:
-                self._averaged.append(_Group(places, members))
+            if crosses_devices(pairs[places[0]]):
+                members = [pairs[place] for place in places]
+                self._staged.append((places, Staged(members, lambda local_pairs: Pass(local_pairs, skips))))
             else:
-                self._copied.append(_Group(places, members))
+                self._groups.append(_group_of(places, pairs[places[0]]))
+        may_fuse = any(group.may_fuse for group in self._groups)
+        self.reads_pointers: bool = may_fuse or any(inner.reads_pointers for inner in self._inner_passes())
 
-        self._kernels: list[tuple[list[int], Kernel]] | None = None  # Each with the places of its pairs.
-        self._all_mirrors = _mirrors_of(pairs)
-        self._mirrors_outside_kernels = self._all_mirrors
-        self._is_one_fused_kernel = False  # Whether the kernels, when last chosen, left the pass nothing else to do.
+        self._flags: dict[torch.device, Flag] = {}
+        self._route: Route | None = None
+        self._action: _Action = "hold"  # What the route was made for.
         self._search: nonfinite.Search | None = None
 
     @property
@@ -64,51 +80,38 @@ class Pass:
         """
         if done is None:
             done = []
-        is_lerp = 0 < rates[0] < 1
-        if is_lerp and self._kernels and self._is_one_fused_kernel:
+        kernel = self._route.lone_kernel if self._route else None
+        if kernel is not None and 0 < rates[0] < 1 and not self._staged:
             # These are the very steps that `self.steps` would give. Taking them directly, and without inference mode,
             # saves about a sixth of a small model's update.
-            _, kernel = self._kernels[0]
-            run_remaining(kernel.steps(rates, seed), done)
+            run_remaining(kernel.steps(rates, seed, NO_SUSPECTS), done)
         else:
             with torch_private.inference_mode(True):
                 run_remaining(self.steps(rates, seed), done)
 
     def steps(self, rates: Sequence[float], seed: int) -> Iterator[Step]:
-        """The writes of one update, in order, under the rules of `Kernel.steps`."""
-        kernels = []
-        copied = self._copied
-        mirrors = self._all_mirrors
-        if min(rates) == 1:
-            copied = self._averaged + self._copied
-            self._kernels = None  # The foreach kernel's knowledge of which averages are finite ends with a copy.
-        elif any(rates):
-            kernels = self._chosen_kernels()
-            mirrors = self._mirrors_outside_kernels
+        """The steps of one update, in order, under the rules of `Kernel.steps`."""
+        action: _Action = "copy" if min(rates) == 1 else "lerp" if any(rates) else "hold"
+        if self._route is None or action != self._action:
+            self._route = None  # An interrupt must not leave a route under the name of another action.
+            self._action = action
+            self._route = self._new_route(action)
+        staged_steps = (step for _, staged in self._staged for step in staged.steps(rates, seed))
+        return self._route.steps(rates, seed, self.sources, staged_steps)
 
-        if mirrors.groups:
-            yield mirrors.copy_edits
-        for _, kernel in kernels:
-            yield from kernel.steps(rates, seed)
-        for group in copied:
-            yield from group.copy_steps(self.sources)
-        for _, staged in self._staged:
-            yield from staged.steps(rates, seed)
-        if mirrors.groups:
-            yield mirrors.write
-
-    def _chosen_kernels(self) -> list[tuple[list[int], Kernel]]:
-        """The kernels for the averaged groups. Choosing may import a compiler, so a mere copy never asks."""
-        if self._kernels is None:
-            pairs = self.pairs
-            kernels = []
-            for group in self._averaged:
-                kernels += choice.choose(pairs, group.places)
-            self._mirrors_outside_kernels = _mirrors_left_by(kernels, pairs)
-            has_other_work = bool(self._copied or self._staged or self._mirrors_outside_kernels.groups)
-            self._is_one_fused_kernel = [kernel.is_fused for _, kernel in kernels] == [True] and not has_other_work
-            self._kernels = kernels
-        return self._kernels
+    def _new_route(self, action: _Action) -> Route:
+        """Choosing a kernel may import a compiler, so a mere copy never asks."""
+        pairs = self.pairs
+        kernels: Kernels = []
+        for group in self._groups:
+            if self.skips and group.device not in self._flags:
+                self._flags = self._flags | {group.device: Flag(group.device)}  # Another thread may be reading them.
+            flag = self._flags.get(group.device)
+            if action == "copy" or not group.averaged:
+                kernels.append((group.places, Foreach(pick(pairs, group.places), group.places, flag, copies=True)))
+            elif action == "lerp":
+                kernels += choice.choose(pairs, group.places, flag, group.may_fuse)
+        return Route(pairs, kernels, self._flags)
 
     def rebind(self, sources: Sequence[Tensor] | None) -> None:
         """Read from these tensors from now on, one for each pair, and let go of the old ones.
@@ -116,17 +119,30 @@ class Pass:
         Each must have the shape, strides, dtype and device of the source that it replaces. After None, the pass
         is not used until it has others.
         """
-        # The kernels are set aside meanwhile, so that an interrupt leaves none with old addresses.
-        kernels = self._kernels
-        self._kernels = None
+        # The route is set aside meanwhile, so that an interrupt leaves no kernel with old addresses.
+        route = self._route
+        self._route = None
         self.sources = list(sources or ())
-        if kernels is not None and all(kernel.rebind(self._sources_at(places)) for places, kernel in kernels):
-            self._kernels = kernels
+        if route is not None and route.rebind(self.sources):
+            self._route = route
         for places, staged in self._staged:
-            staged.rebind(self._sources_at(places))
+            staged.rebind(pick(self.sources, places) if self.sources else None)
 
-    def _sources_at(self, places: list[int]) -> list[Tensor] | None:
-        return pick(self.sources, places) if self.sources else None
+    def take_skipped(self, wait: bool) -> int | None:
+        """The place of a pair of which an element was left out since the last call, or None.
+
+        Args:
+            wait: Whether to wait for the devices, whose current streams must come after the last update. Without it,
+                what a device has left out is told some updates late.
+        """
+        found = None
+        for flag in self._flags.values():
+            if (place := flag.take(wait)) is not None:
+                found = place
+        for places, staged in self._staged:
+            if (index := staged.take_skipped(wait)) is not None:
+                found = places[index]
+        return found
 
     def find_nonfinite(self) -> int | None:
         """The place of the first pair whose source has a NaN, or an infinity that its average lacks."""
@@ -141,69 +157,55 @@ class Pass:
         """Whether kernels that can scan their sources hold all the floating-point ones, and find nothing in them."""
         scans = []
         covered = 0
-        for places, kernel in self._kernels or []:
+        for places, kernel in self._route.kernels if self._route else []:
             if hasattr(kernel, "sources_are_finite"):
                 scans.append(kernel.sources_are_finite)
                 covered += len(places)
         return covered == floating_sources and all(scan() for scan in scans)
 
     def names(self) -> set[str]:
-        """The names of the kernels that run, or that should once they are chosen."""
-        names = self._own_names()
-        for _, staged in self._staged:
-            for inner_pass in staged.passes:
-                names |= inner_pass.names()
-        return names
+        """The names of the kernels that average, or that should once they are chosen."""
+        return self._own_names().union(*(inner.names() for inner in self._inner_passes()))
 
     def _own_names(self) -> set[str]:
-        if self._kernels is not None:
-            return {kernel.name for _, kernel in self._kernels}
+        if self._route is not None and self._action == "lerp":
+            return {kernel.name for places, kernel in self._route.kernels if self._unbound_pairs[places[0]].averaged}
         pairs = self.pairs
         names = set()
-        for group in self._averaged:
-            for place, average in zip(group.places, group.columns[0]):
+        for group in self._groups:
+            for place in group.places if group.averaged else []:
                 flat = not pairs or is_flat(pairs[place])  # With no sources to look at, assume the usual.
-                names.add(choice.expected_name(average, group.source_dtype, flat))
+                names.add(group.expected_kernel if flat else Foreach.name)
         return names
 
-
-class _Group:
-    """Pairs on one device that agree in dtypes. It holds none of their sources."""
-
-    def __init__(self, places: list[int], pairs: list[Pair]) -> None:
-        self.places = places
-        self.columns = columns_of(pair.targets for pair in pairs)
-        self.source_dtype = pairs[0].source.dtype
-        self._copy = copier(pairs[0].targets[0], pairs[0].source)
-
-    def copy_steps(self, all_sources: list[Tensor]) -> list[Step]:
-        sources = pick(all_sources, self.places)
-        return [partial(self._copy, targets, sources) for targets in self.columns]
+    def _inner_passes(self) -> list["Pass"]:
+        return [inner for _, staged in self._staged for inner in staged.passes]
 
 
 def crosses_devices(pair: Pair) -> bool:
     return pair.targets[0].device != pair.source.device
 
 
+def _is_dense(pair: Pair) -> bool:
+    return memory.dense_alike([*pair.targets, pair.source])
+
+
 def _places_by_kind(pairs: Sequence[Pair]) -> list[list[int]]:
-    """The places of the pairs that have elements, in lists that one operation can take together."""
+    """The places of the pairs that have elements, in lists that one operation can take together.
+
+    On a device, torch takes a whole list one tensor at a time if any of them is not dense. So those stand apart.
+    """
     groups: dict[tuple[Any, ...], list[int]] = {}
     for place, pair in enumerate(pairs):
         if pair.source.numel():
             target = pair.targets[0]
-            kind = (target.device, pair.source.device, target.dtype, pair.source.dtype, pair.averaged)
+            is_apart = not _is_dense(pair) and target.device == pair.source.device
+            kind = (target.device, pair.source.device, target.dtype, pair.source.dtype, pair.averaged, is_apart)
             groups.setdefault(kind, []).append(place)
     return list(groups.values())
 
 
-def _mirrors_of(pairs: Iterable[Pair]) -> Mirrors:
-    return Mirrors((pair.targets[0], pair.mirror) for pair in pairs if pair.mirror is not None)
-
-
-def _mirrors_left_by(kernels: list[tuple[list[int], Kernel]], pairs: list[Pair]) -> Mirrors:
-    """The mirrors that none of these kernels keeps current as it goes."""
-    kept: set[int] = set()
-    for places, kernel in kernels:
-        if kernel.is_fused:
-            kept.update(place for place in places if has_flat_mirror(pairs[place]))
-    return _mirrors_of(pair for place, pair in enumerate(pairs) if place not in kept)
+def _group_of(places: list[int], first: Pair) -> _Group:
+    target = first.targets[0]
+    name = choice.expected_name(target, first.source.dtype, _is_dense(first)) if first.averaged else Foreach.name
+    return _Group(places, target.device, first.averaged, name)

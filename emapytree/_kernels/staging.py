@@ -24,7 +24,7 @@ class Staged:
     """Pairs on two devices, which agree in those and in their dtypes.
 
     It owns the two buffers, and for each batch a pass from the batch's place in a buffer to the averages. `make_pass`
-    is the class `Pass`, whose module imports this one.
+    builds a `Pass`, whose module imports this one.
     """
 
     def __init__(self, pairs: Sequence[Pair], make_pass: Callable[[list[Pair]], Any]) -> None:
@@ -42,7 +42,7 @@ class Staged:
                 parts = batch.parts(buffers[index % 2])
                 self._transfers.append(Transfer(parts, batch.sources(self._sources)))
                 local_pairs = [
-                    Pair(piece.targets, part, first.averaged, pairs[piece.place].trained, piece.position)
+                    Pair(piece.targets, part, first.averaged, piece.position)
                     for piece, part in zip(batch.pieces, parts)
                 ]
                 self.passes.append(make_pass(local_pairs))
@@ -50,6 +50,14 @@ class Staged:
     def rebind(self, sources: Sequence[Tensor] | None) -> None:
         """As `Pass.rebind`."""
         self._sources = list(sources or ())
+
+    def take_skipped(self, wait: bool) -> int | None:
+        """As `Pass.take_skipped`."""
+        found = None
+        for batch, local_pass in zip(self._batches, self.passes):
+            if (index := local_pass.take_skipped(wait)) is not None:
+                found = batch.pieces[index].place
+        return found
 
     def steps(self, rates: Sequence[float], seed: int) -> Iterator[Step]:
         """The steps of each batch's pass, given once the batch has arrived and the next is on its way."""

@@ -1,14 +1,15 @@
+"""The Numba kernel beside foreach, the choice between them, and staging."""
+
+import math
 import os
 import sys
 
 import pytest
 import torch
-from torch import nn
 
-from emapytree._kernels import choice, cpu, passes, staging, threads
-from emapytree._update.guard import compiled
+from emapytree._kernels import Pair, Pass, choice, cpu, passes, staging, threads
 
-from helpers import copied, python, run, run_script, same, shift, started
+from helpers import python, run_script
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 needs_fused_multiply_add = pytest.mark.skipif(
@@ -16,48 +17,82 @@ needs_fused_multiply_add = pytest.mark.skipif(
 )
 
 
+@pytest.fixture
+def untried():
+    """The kernels have their trial before them, and its verdict is forgotten afterwards."""
+    choice.verified.cache_clear()
+    yield
+    choice.verified.cache_clear()
+
+
 def ragged(dtype):
-    sizes = [1, 0, 17, cpu.BLOCK - 18, cpu.BLOCK, 3, 300_001]
-    tree = {f"w{size}": nn.Parameter(torch.randn(size).to(dtype)) for size in sizes}
-    tree["conv"] = torch.randn(5, 4, 3, 2).to(dtype, memory_format=torch.channels_last)
-    tree["tiny"] = (1e-6 * torch.randn(99)).to(dtype)
-    return tree
+    sources = [torch.randn(size).to(dtype) for size in [1, 0, 17, cpu.BLOCK - 18, cpu.BLOCK, 3, 150_001]]
+    channels_last = torch.randn(5, 4, 3, 2).to(dtype, memory_format=torch.channels_last)
+    return [*sources, channels_last, (1e-6 * torch.randn(99)).to(dtype)]
 
 
-def averaged(live, store, decay=0.9):
+def averaged(live, store):
+    """A pass that has made some updates, of which one met a NaN in the pair at place 6."""
     torch.manual_seed(0)
-    ema = started(ragged(live), decay, dtype=store)
-    run(ema, 3)
-    return ema
+    pairs = [Pair([source.to(store, copy=True)], source, True, 99 * place) for place, source in enumerate(ragged(live))]
+    work = Pass(pairs, skips=True)
+    for seed, rate in enumerate([0.7, 0.1, 0.1]):
+        for source in work.sources:
+            source.mul_(-1.3)
+        work.sources[6][-1] = math.nan if seed == 1 else 1
+        work.run([rate], seed)
+    return work
+
+
+def same_averages(first, second):
+    torch.testing.assert_close([p.targets for p in first.pairs], [p.targets for p in second.pairs], rtol=0, atol=0)
+
+
+def halfway():
+    return Pass([Pair([torch.zeros(1)], torch.ones(1), True)], skips=True)
 
 
 @pytest.mark.parametrize("live", FLOATS)
 @pytest.mark.parametrize("store", FLOATS)
 @needs_fused_multiply_add
 def test_both_kernels_give_the_same_bits(live, store, monkeypatch):
-    fused = [averaged(live, store, decay) for decay in (0.3, 0.9)]
-    assert "kernel=numba)" in repr(fused[0])
+    fused = averaged(live, store)
     monkeypatch.setenv("EMAPYTREE_KERNEL", "foreach")
-    for ema, decay in zip(fused, (0.3, 0.9)):
-        same(averaged(live, store, decay), ema)
+    plain = averaged(live, store)
+    assert (fused.names(), plain.names()) == ({"numba"}, {"foreach"})
+    same_averages(fused, plain)
 
 
-def test_what_numba_does_not_cover_goes_to_foreach():
-    tree = {"dense": torch.ones(4), "gaps": torch.ones(8)[::2], "complex": torch.ones(2, dtype=torch.complex64)}
-    assert "kernel=foreach+numba" in repr(started(tree))
+@pytest.mark.parametrize(
+    ("source", "is_averaged", "names"),
+    [
+        (torch.ones(4), True, {"numba"}),
+        (torch.ones(8)[::2], True, {"foreach"}),
+        (torch.ones(2, dtype=torch.complex64), True, {"foreach"}),
+        (torch.ones(4), False, set()),
+    ],
+    ids=["dense", "with gaps", "complex", "copied"],
+)
+def test_a_pass_knows_its_kernels_before_it_has_run(source, is_averaged, names):
+    work = Pass([Pair([source.clone()], source, is_averaged)], skips=True)
+    assert work.names() == names and work.reads_pointers == ("numba" in names)
+    work.run([0.5], 0)
+    assert work.names() == names
+
+
+def test_a_pass_that_has_said_that_it_reads_no_pointers_never_does(monkeypatch):
+    monkeypatch.setenv("EMAPYTREE_KERNEL", "foreach")
+    work = halfway()
+    monkeypatch.setenv("EMAPYTREE_KERNEL", "auto")
+    work.run([0.5], 0)
+    assert work.names() == {"foreach"} and not work.reads_pointers
 
 
 def test_the_kernel_writes_nothing_outside_its_leaves():
     memory = torch.full((400_000,), 7.0)
-    own = {"a": memory[5:100_003], "b": memory[100_010:399_999]}
-    ema = started({key: torch.zeros_like(value) for key, value in own.items()}, ema_pytree=own)
-    shift(ema.pytree, 2)
-    ema.update()
-    assert (int((memory == 7).sum()), int((memory == 1).sum())) == (13, 399_987)
-
-
-def test_the_plan_is_checked_by_compiled_code():
-    assert type(started(nn.Linear(1, 1))._engine.plan.guard._probe) is compiled.Probe
+    averages = [memory[5:100_003], memory[100_010:399_999]]
+    Pass([Pair([average], torch.ones_like(average), True) for average in averages], skips=True).run([0.5], 0)
+    assert (int((memory == 7).sum()), int((memory == 4).sum())) == (13, 399_987)
 
 
 @pytest.mark.parametrize("team", [True, False])
@@ -68,7 +103,7 @@ def test_torchs_thread_count_is_obeyed_and_left_alone(count, team, monkeypatch):
         monkeypatch.setattr(threads, "_team", None)
     torch.set_num_threads(count)
     try:
-        same(averaged(torch.float32, torch.bfloat16), expected)
+        same_averages(averaged(torch.float32, torch.bfloat16), expected)
         threads.parallel_step(cpu.ctypes.CFUNCTYPE(None, cpu.ctypes.c_void_p)(callers.append), 1, 100)()
         assert len(callers) == torch.get_num_threads() == count
     finally:
@@ -81,32 +116,52 @@ def test_the_kernel_survives_a_fork():
 
 
 def test_compiled_code_is_cached_on_disk(tmp_path):
-    code = "from helpers import *; started(net()).update()"
+    code = "import torch; from emapytree._kernels import *; x = torch.ones(1)"
+    code += "; Pass([Pair([x + 1], x, True)], True).run([0.5], 0)"
     logs = [python(code, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1") for _ in range(2)]
-    assert (logs[0].count("data saved"), logs[1].count("data saved"), logs[1].count("data loaded")) == (2, 0, 2)
+    assert (logs[0].count("data saved"), logs[1].count("data saved"), logs[1].count("data loaded")) == (1, 0, 1)
 
 
-def test_a_kernel_that_fails_or_disagrees_is_replaced_with_a_warning(monkeypatch):
-    for steps, match in ((lambda *_: (), "disagrees"), (None, "cannot be built")):
-        monkeypatch.setattr(cpu.Fused, "steps", steps)
-        choice.verified.cache_clear()
-        ema = started({"w": torch.zeros(1)})
-        with pytest.warns(UserWarning, match=match):
-            ema.update({"w": torch.ones(1)})
-        assert ema()["w"] == 0.5
-    choice.verified.cache_clear()
+@pytest.mark.parametrize(("steps", "match"), [(lambda *_: (), "disagrees"), (None, "cannot be built")])
+def test_a_kernel_that_fails_or_disagrees_is_replaced_with_a_warning(steps, match, untried, monkeypatch):
+    monkeypatch.setattr(cpu.Fused, "steps", steps)
+    work = halfway()
+    with pytest.warns(UserWarning, match=match):
+        work.run([0.5], 0)
+    assert work.pairs[0].targets[0] == 0.5 and work.names() == {"foreach"}
+
+
+@pytest.mark.parametrize(
+    ("error", "match"),
+    [
+        (RuntimeError("CUDA error: operation not permitted when stream is capturing"), r"graph\.replay"),
+        (torch.OutOfMemoryError("Tried to allocate 2.00 MiB"), "allocate"),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), "out of memory"),
+    ],
+    ids=["a capture", "torch's memory", "the driver's memory"],
+)
+def test_a_trial_that_was_cut_short_is_made_again(error, match, untried, monkeypatch):
+    def steps(*_):
+        raise error
+
+    work = halfway()
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=match):
+        patch.setattr(cpu.Fused, "steps", steps)
+        work.run([0.5], 0)
+    work.run([0.5], 0)
+    assert work.pairs[0].targets[0] == 0.5 and work.names() == {"numba"}
 
 
 def test_an_unknown_kernel_name_is_refused(monkeypatch):
     monkeypatch.setenv("EMAPYTREE_KERNEL", "fastest")
     with pytest.raises(ValueError, match="EMAPYTREE_KERNEL"):
-        started(torch.ones(1))
+        halfway()
 
 
 @pytest.mark.parametrize("store", [torch.float32, torch.bfloat16])
 @needs_fused_multiply_add
 def test_staging_through_bounded_buffers_changes_no_bit(store, kernel, monkeypatch):
-    direct = copied(averaged(torch.bfloat16, store))
+    direct = averaged(torch.bfloat16, store)
     buffers = []
 
     def buffer_like(*arguments, make=staging.buffer_like):
@@ -119,19 +174,8 @@ def test_staging_through_bounded_buffers_changes_no_bit(store, kernel, monkeypat
     monkeypatch.setattr(staging, "BUFFER_BYTES", 50_000)
     monkeypatch.setattr(staging, "buffer_like", buffer_like)
     monkeypatch.setattr(passes, "crosses_devices", crosses_devices)
-    same(averaged(torch.bfloat16, store), direct)
+    staged = averaged(torch.bfloat16, store)
+    same_averages(staged, direct)
     assert [(buffer.dtype, buffer.nbytes) for buffer in buffers] == [(torch.bfloat16, 50_000)] * 2
-
-
-def test_a_check_that_a_graph_capture_broke_is_not_remembered(monkeypatch):
-    def steps(*_):
-        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
-
-    ema = started({"w": torch.zeros(1)})
-    shift(ema.pytree, 1)
-    choice.verified.cache_clear()
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=r"graph\.replay"):
-        patch.setattr(cpu.Fused, "steps", steps)
-        ema.update()
-    ema.update()
-    assert ema()["w"] == 0.5 and "kernel=numba)" in repr(ema)
+    assert [staged.take_skipped(wait=False) for _ in range(2)] == [6, None]
+    assert staged.reads_pointers == (kernel == "numba")

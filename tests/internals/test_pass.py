@@ -26,10 +26,10 @@ def sources(dtype=torch.float32):
     return [*flat, torch.randn(150, 200).to(dtype).T, torch.randn(40_002).to(dtype)[1::2]]
 
 
-def pairs_of(live, store=torch.float32, mirror=None, copies=1, trained=False):
+def pairs_of(live, store=torch.float32, mirror=None, copies=1):
     averages = [[source.to(store, copy=True).normal_() for _ in range(copies)] for source in live]
     return [
-        Pair(targets, source, True, trained, 99 * place, mirror and targets[0].to(mirror, copy=True))
+        Pair(targets, source, True, 99 * place, mirror and targets[0].to(mirror, copy=True))
         for place, (targets, source) in enumerate(zip(averages, live))
     ]
 
@@ -48,7 +48,8 @@ def identical(found, expected):
 
 @pytest.mark.parametrize("store", FLOATS)
 @pytest.mark.parametrize(("live", "shown"), [*zip(FLOATS, FLOATS), (torch.float32, torch.bfloat16)])
-def test_a_mirrors_edits_replace_the_average_and_it_is_written_again(store, live, shown):
+@pytest.mark.parametrize("skips", [True, False])
+def test_a_mirrors_edits_replace_the_average_and_it_is_written_again(store, live, shown, skips):
     pairs = pairs_of(sources(live), store, shown, copies=2)
     pairs[2] = pairs[2]._replace(mirror=None)
     # Ties in both half precisions, what overflows them, and a NaN whose rounding could carry into its sign.
@@ -60,7 +61,7 @@ def test_a_mirrors_edits_replace_the_average_and_it_is_written_again(store, live
     edits = [(0, 0, 77.0), (3, 9, 0.0), (3, 10, math.nan), (3, -1, math.inf), (5, 7, 77.0), (6, -1, 77.0)]
     for place, index, value in edits:
         pairs[place].mirror[index] = plain[place].targets[0][index] = value
-    before, work, reference = joined(pair.source for pair in pairs), Pass(pairs), Pass(plain)
+    before, work, reference = joined(pair.source for pair in pairs), Pass(pairs, skips), Pass(plain, skips)
     for seed, rates in enumerate([[0.1, 0.2], [0.0, 0.0], [0.7, 0.1], [1.0, 1.0]]):
         work.run(rates, seed)
         reference.run(rates, seed)
@@ -82,15 +83,17 @@ def test_no_bits_of_a_nan_are_rounded_into_a_number(store, live, where):
     bits[::3], bits[1::3], bits[2::3] = -1, torch.iinfo(bits.dtype).max, bits[2::3] + 1
     if where == "average":
         pair.mirror.copy_(tensor)
-    Pass([pair]).run([0.1], 0)
+    if where == "source":
+        pair.targets[0][:33] = pair.mirror[:33] = math.inf  # These would take any other live value as it is.
+    Pass([pair], skips=False).run([0.1], 0)
     assert pair.targets[0].isnan().all() and pair.mirror.isnan().all()
 
 
-@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize("skips", [True, False])
 @pytest.mark.parametrize("live", [torch.float32, torch.bfloat16])
-def test_new_sources_are_read_and_old_ones_freed(live, trained):
+def test_new_sources_are_read_and_old_ones_freed(live, skips):
     counter = torch.tensor(0)
-    work = Pass([*pairs_of(sources(live), trained=trained), Pair([counter], torch.tensor(0), False)])
+    work = Pass([*pairs_of(sources(live)), Pair([counter], torch.tensor(0), False)], skips)
     expected = averages(work.pairs[:-1])
     for step, rate in enumerate([0.25, 0.25, 1.0, 0.25, 0.25, 0.25]):
         old = [weakref.ref(source) for source in work.sources]
@@ -112,35 +115,11 @@ def test_a_new_source_may_be_misaligned_or_lazily_negated():
     misaligned = torch.frombuffer(bytearray(5), dtype=torch.float32, offset=1).fill_(4)
     for source in (misaligned, torch.tensor([-4j]).conj().imag):
         average = torch.zeros(1)
-        work = Pass([Pair([average], torch.zeros(1), True)])
+        work = Pass([Pair([average], torch.zeros(1), True)], skips=True)
         work.run([0.25], 0)
         work.rebind([source])
         work.run([0.25], 1)
         assert average == 1 and work.names() == {"foreach"}
-
-
-@pytest.mark.parametrize("trained", [False, True])
-@pytest.mark.parametrize("live", [torch.float32, torch.bfloat16])
-def test_an_infinity_that_comes_with_new_sources_stays(live, trained):
-    work = Pass(pairs_of(sources(live), trained=trained))
-    work.run([0.1], 0)
-    for step in range(3):
-        new = sources(live)
-        new[2][0] = new[3][-1] = new[6][5] = math.inf if step == 0 else 0
-        work.rebind(new)
-        work.run([0.1], step)
-    found = averages(work.pairs)
-    assert (found == math.inf).sum() == 3 and not found.isnan().any()
-
-
-def test_an_infinity_written_straight_into_an_average_stays():
-    pairs = pairs_of(sources())
-    work = Pass(pairs)
-    work.run([0.1], 0)
-    for place in (0, 3, 5):
-        pairs[place].targets[0].numpy().flat[-1] = -math.inf
-    work.run([0.1], 1)
-    assert (averages(pairs) == -math.inf).sum() == 3 and not averages(pairs).isnan().any()
 
 
 @pytest.mark.parametrize("live", FLOATS)
@@ -150,7 +129,7 @@ def test_the_first_source_with_a_new_nan_or_infinity_is_found(live, has_run):
     for place in (2, 6):  # A mask, and values whose sum overflows.
         for tensor in (pairs[place].source, pairs[place].targets[0]):
             tensor.fill_(torch.finfo(live).max)[1] = -math.inf
-    work = Pass(pairs)
+    work = Pass(pairs, skips=False)
     if has_run:
         work.run([0.1], 0)
     for place in (0, 2, 3, 5, 6, 7):
@@ -171,8 +150,7 @@ def test_an_update_interrupted_anywhere_is_finished_with_nothing_applied_twice(s
     monkeypatch.setattr(batch, "CPU_ELEMENTS", 8)
     live = [torch.randn(9).half(), torch.randn(4).half()[:: 1 + mixed]]
     pairs = pairs_of(live, store, torch.float16, copies=2)
-    pairs[0] = pairs[0]._replace(trained=True)
-    pairs[1].mirror[0] = math.inf
+    pairs[1].mirror[0] = math.inf  # It makes its pair a suspect only until the update has mended it.
     pairs += [Pair([torch.tensor(0)], torch.tensor(1), False)] * mixed
     assert finishes_exactly(pairs, [0.1, 0.2]) > 5
 
@@ -187,7 +165,7 @@ def test_an_interrupt_among_threads_of_our_own_applies_nothing_twice(monkeypatch
 def finishes_exactly(pairs, rates):
     """Interrupt one update at each point in turn, and return how many there were."""
     written = [tensor for pair in pairs for tensor in (*pair.targets, pair.mirror) if tensor is not None]
-    start, work = [tensor.clone() for tensor in written], Pass(pairs)
+    start, work = [tensor.clone() for tensor in written], Pass(pairs, skips=True)
     work.run(rates, 3)
     expected, point = [tensor.clone() for tensor in written], 0
     while True:

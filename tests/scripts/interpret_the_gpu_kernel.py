@@ -6,12 +6,10 @@ import itertools
 import torch
 
 from emapytree._kernels import Pair, cuda
-from emapytree._kernels.choice import verified
 from emapytree._kernels.foreach import Foreach
 from emapytree._kernels.pairs import run_remaining
 
 for target, source in itertools.product(cuda.BITS, repeat=2):
-    assert verified(cuda, torch.device("cpu"), target, source) is cuda.Fused
     torch.manual_seed(0)
     sizes = [1, cuda.BLOCK + 3, cuda.BLOCK * cuda.BLOCKS_PER_ROW + 77]
     live = [torch.randn(size).to(source) for size in sizes] + [torch.randn(cuda.BLOCK + 9).to(source)[1:]]
@@ -20,8 +18,9 @@ for target, source in itertools.product(cuda.BITS, repeat=2):
     live[1][3] = torch.nan
     found = [Pair([a.clone(), a.clone()], b, True, position=2**32 - 5) for a, b in zip(old, live)]
     expected = copy.deepcopy(found)
-    run_remaining(cuda.Fused(found).steps([0.1, 0.7], 5), [])
-    run_remaining(Foreach(expected).steps([0.1, 0.7], 5), [])
+    places = range(len(sizes) + 1)
+    for kernel, pairs in ((cuda.Fused, found), (Foreach, expected)):
+        run_remaining(kernel(pairs, places, None).steps([0.1, 0.7], 5, frozenset(places)), [])
     for index, weight in enumerate([0.1, 0.7]):
         ours, theirs = (torch.cat([p.targets[index] for p in pairs]).double() for pairs in (found, expected))
         exact = (1 - weight) * torch.cat(old).double() + weight * torch.cat(live).double()

@@ -105,9 +105,20 @@ class Stream:
         return Event(self.machine, dict(self.clock))
 
 
-class Event(collections.namedtuple("Event", "machine clock")):
+class Event:
+    def __init__(self, machine, clock):
+        self.machine, self.clock, self.was_asked = machine, clock, False
+
     def synchronize(self):
         self.machine.wait(self.clock)
+
+    def query(self):
+        """The device is always a little behind: it has got here only when it is asked a second time."""
+        has_passed, self.was_asked = self.was_asked, True
+        if has_passed:
+            with self.machine.lock:
+                merge(self.machine.host_clock, self.clock)
+        return has_passed
 
 
 class Block:

@@ -1,7 +1,8 @@
 """Run the PTX that Triton generates on host memory, with every access checked for bounds and alignment.
 
 All threads of a grid run in step as NumPy vectors. Only the instructions that our kernel needs are known, and any
-other is an error. So is shared memory, whose races could not be seen here.
+other is an error. Threads that run in step need no barrier, so a race in shared memory could not be seen here. The
+kernel leaves that memory to Triton, for one reduction.
 """
 
 import ctypes
@@ -31,6 +32,7 @@ COMPARISONS = {
     "eq": np.equal,
     "ge": np.greater_equal,
     "gt": np.greater,
+    "gtu": lambda a, b: ~(a <= b),
     "le": np.less_equal,
     "lt": np.less,
     "nan": lambda a, b: (a != a) | (b != b),
@@ -93,6 +95,8 @@ class Threads:
         if operand.startswith("%"):
             # The compiler reads registers that hold no value yet, where the result goes unused.
             values = self.registers.get(operand, np.zeros(self.count, WORD))
+        elif operand == "global_smem":
+            values = np.zeros(self.count, WORD)
         else:
             is_float = operand[:2] in ("0f", "0d")
             number = int(operand[2:], 16) if is_float else int(operand.rstrip("U"), 0)
@@ -134,6 +138,12 @@ class Threads:
         first = read(operands[0], kind)
         if name == "setp":
             return COMPARISONS[modifiers[0]](first, read(operands[1], kind))
+        if name == "redux":
+            assert "max" in modifiers, modifiers
+            return self.by_warp(first).max(axis=1).repeat(32)
+        if name == "shfl":
+            assert "bfly" in modifiers, modifiers
+            return self.by_warp(first)[:, np.arange(32) ^ int(operands[1])].ravel()
         if name == "selp":
             return np.where(read(operands[2], "pred") != 0, first, read(operands[1], kind))
         if name in ("shl", "shr"):
@@ -153,13 +163,20 @@ class Threads:
             return product + read(operands[2], "s64") if name == "mad" else product
         return ARITHMETIC[name](first, *(read(operand, kind) for operand in operands[1:]))
 
-    def access(self, instruction, spans):
-        """A load or a store, which must lie within one of the (address, bytes) spans."""
+    def by_warp(self, values):
+        """A row for each warp, none of whose threads may have branched away."""
+        assert (self.registers["%tid.x"].reshape(-1, 32) % WORD(32) == np.arange(32)).all()
+        return values.reshape(-1, 32)
+
+    def access(self, instruction, spans, shared):
+        """A load or a store, within one of the (address, bytes) spans, or within the block's row of `shared`."""
         guard, name, modifiers, types, operands = instruction
-        assert "global" in modifiers, instruction
         address, registers = operands if name == "st" else operands[::-1]
         base, _, offset = address.strip("[] ").replace(" ", "").partition("+")
         at, size = self.read(base, "u64") + WORD(int(offset or 0) % 2**64), dtype(types[-1]).itemsize
+        if "shared" in modifiers:
+            at = at + WORD(shared.ctypes.data) + self.registers["%ctaid.x"] * WORD(shared.strides[0])
+            spans = [(shared.ctypes.data, shared.nbytes)]
         registers, pending = members(registers), self.passing(guard)
         width = WORD(size * len(registers))
         if (at[pending] % width).any():
@@ -183,6 +200,7 @@ class Threads:
 def execute(ptx, blocks, threads_per_block, parameters, spans):
     code, labels = parse(ptx)
     lanes = np.arange(blocks * threads_per_block, dtype=WORD)
+    shared = np.zeros((blocks, threads_per_block), np.uint32)
     waiting = [(0, Threads({"%tid.x": lanes % WORD(threads_per_block), "%ctaid.x": lanes // WORD(threads_per_block)}))]
     while waiting:
         place, threads = waiting.pop()
@@ -200,7 +218,7 @@ def execute(ptx, blocks, threads_per_block, parameters, spans):
                 value = parameters[int(operands[1].strip("[]").rpartition("_")[2])]
                 threads.registers[operands[0]] = np.full(threads.count, value % 2**64, WORD)
             elif name in ("ld", "st"):
-                threads.access(instruction, spans)
-            else:
+                threads.access(instruction, spans, shared)
+            elif name != "bar":
                 with np.errstate(all="ignore"):
                     threads.compute(instruction)
