@@ -34,11 +34,14 @@ class Flag:
                 self._download.synchronize()
             self._number = self._number or int(self._pinned.item())
             self._download = None
-        if self._is_on_host or (wait and not self.word.is_meta):
-            self._receive(int(self.word.item()))
-        number = self._number
+        may_read = self._is_on_host or (wait and not self.word.is_meta)
+        if may_read and (number := self.word.item()):
+            self._receive(int(number))
+        if not self._number:
+            return None
+        place = self._number - 1
         self._number = 0
-        return number - 1 if number else None
+        return place
 
     def read_with(self, answers: Tensor) -> list[int]:
         """`answers.tolist()`. That waits for the device, so the word comes along for nothing."""

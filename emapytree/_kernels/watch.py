@@ -38,7 +38,7 @@ class Watch:
         self._all_averages = [tensor for tensors in self._averages.values() for tensor in tensors]
         self._has_versions = not any(tensor.is_inference() for tensor in self._all_averages)
         self._versions: list[int] | None = None  # As the last update left them.
-        self._last_look: _Look | None = None
+        self._looks: dict[bool, _Look] = {}  # For the current suspects, by whether the averages were written.
 
         sources = [pair.source for pair in pairs.values()]
         copies_little = not lerped and sum(source.numel() for source in sources) <= _NOT_WORTH_A_WAIT
@@ -50,12 +50,13 @@ class Watch:
         is_written = self._versions is None or self._versions != torch_private.versions(self._all_averages)
         if self._suspects_all or (self._flag is None and not is_written):
             return
-        look = self._last_look
-        if look is None or look.made_for != (is_written, self.suspects):
+        if is_written not in self._looks:
             averages = {place: own for place, own in self._averages.items() if is_written or place in self.suspects}
-            look = _Look(sources, self._places, averages, made_for=(is_written, self.suspects))
-            self._last_look = look
-        self.suspects = look.suspects(sources, self._flag)
+            self._looks[is_written] = _Look(sources, self._places, averages, self.suspects)
+        suspects = self._looks[is_written].suspects(sources, self._flag)
+        if suspects != self.suspects:
+            self._looks = {}
+            self.suspects = suspects
 
     def note_versions(self) -> None:
         """End an update, whose own writes leave finite averages finite."""
@@ -75,14 +76,9 @@ class _Look:
     """
 
     def __init__(
-        self,
-        sources: list[Tensor],
-        places: list[int],
-        averages: Mapping[int, Sequence[Tensor]],
-        made_for: tuple[bool, frozenset[int]],
+        self, sources: list[Tensor], places: list[int], averages: Mapping[int, Sequence[Tensor]], old: frozenset[int]
     ) -> None:
-        self.made_for = made_for
-        _, old_suspects = made_for
+        """`old` has the suspects of the last update."""
         self._averages = [tensor for own in averages.values() for tensor in own]
         self._place_of = {place: place for place in places}
         owners = [place for place, own in averages.items() for _ in own]
@@ -91,8 +87,8 @@ class _Look:
         tensors = sources + self._averages
         self._is_on_host = sources[places[0]].is_cpu
         if self._is_on_host:
-            # A mask would spoil the sum of its group at each update, so the suspects stand alone.
-            alone = {index for index, place in self._place_of.items() if place in old_suspects}
+            # A mask would spoil the sum of its group at each update, so the old suspects stand alone.
+            alone = {index for index, place in self._place_of.items() if place in old}
             self._groups = _groups_to_join(tensors, list(self._place_of), alone)
         else:
             self._groups = nonfinite.groups_for_look(tensors, self._place_of)
