@@ -230,7 +230,7 @@ def _lerp_for_types(target, source, mirror, rate, first_counter):  # type: ignor
     def loop(target, source, mirror, rate, first_counter):  # type: ignore[no-untyped-def]
         # The counter is stepped in 32 bits. In 64, each vector of counters would take two registers.
         counter = np.uint32(first_counter * stride)
-        is_unfinished = False
+        all_are_finite = True
         for i in range(len(target)):
             old = target[i]
             if mirror is not None:
@@ -246,7 +246,7 @@ def _lerp_for_types(target, source, mirror, rate, first_counter):  # type: ignor
             value = _widen(old)
             gap = real(_widen(source[i])) - value
             is_finite = abs(gap) <= largest
-            is_unfinished |= not is_finite
+            all_are_finite &= is_finite
             value = _fma(real(rate), gap if is_finite else real(0), value)
             new = _round_stochastically(value, old, counter)
             target[i] = new
@@ -255,7 +255,7 @@ def _lerp_for_types(target, source, mirror, rate, first_counter):  # type: ignor
                 # A NaN here is a new one or came from the mirror's dtype, so `_nearest` leaves it a NaN.
                 mirror[i] = _nearest(_widen(new), shown)
             counter = np.uint32(counter + stride)
-        return is_unfinished
+        return not all_are_finite
 
     return loop
 
@@ -275,9 +275,10 @@ def _finish(target: Any, source: Any, mirror: Any, rate: float, first_counter: i
         if skips and not np.isfinite(live):
             must_report = True
             continue
-        # A live NaN must come by way of the arithmetic, after which no rounding turns it into a number.
-        takes_live = not np.isnan(live) and (np.isinf(value) or (skips and np.isnan(value)))
+        takes_live = np.isinf(value) or (skips and np.isnan(value))
         value = live if takes_live else _fma(_nearest(rate, value), live - value, value)
+        if np.isnan(value):
+            value = _nearest(np.nan, value)  # The usual NaN, which no rounding turns into a number.
         target[i] = _round_stochastically(value, target[i], np.uint32((first_counter + i) * rounding.STRIDE))
         if mirror is not None:
             mirror[i] = _nearest(_widen(target[i]), mirror[i])
@@ -336,6 +337,8 @@ def _nearest(typing_context: Any, value: Any, like: Any) -> Any:
 def _round_stochastically(typing_context: Any, value: Any, like: Any, counter: Any) -> Any:
     """A float as an element of the type of `like`, by the steps of `rounding.round_` if that is half precision.
 
+    A NaN stays one only if the bits to be dropped are 0, as they are in one that was widened from that type.
+
     It is written in LLVM's terms because Numba would widen the integers to 64 bits.
     """
 
@@ -356,13 +359,11 @@ def _round_stochastically(typing_context: Any, value: Any, like: Any, counter: A
 
 
 def _emit_bits_with_noise(builder: Any, number: Any, strided_counter: Any, dropped: int) -> Any:
-    """The bits of a float32, with noise added to the lowest `dropped` of them. A NaN gets none."""
+    """The bits of a float32, with noise added to the lowest `dropped` of them."""
     mixed = builder.xor(strided_counter, builder.lshr(strided_counter, _I32(16)))
     mixed = builder.mul(mixed, _I32(rounding.MULTIPLIER))
     noise = builder.lshr(mixed, _I32(32 - dropped))
-    bits = builder.bitcast(number, _I32)
-    is_not_nan = builder.fcmp_ordered("ord", number, number)
-    return builder.select(is_not_nan, builder.add(bits, noise), bits)
+    return builder.add(builder.bitcast(number, _I32), noise)
 
 
 def _emit_float16_lift(builder: Any, number: Any) -> Any:
