@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base import memory
 from .._base.copies import copier
 from .._base.torch_private import foreach_copy_
 from .batch import Batch, limits_for, split_into_batches
@@ -36,7 +37,8 @@ class Mirrors:
         groups: dict[tuple[Any, ...], _Mirrored] = {}
         for average, mirror in pairs:
             if average.numel():
-                kind = (average.device, average.dtype, mirror.device, mirror.dtype)
+                is_dense = memory.dense_alike([average, mirror])  # One that is not would slow a whole list.
+                kind = (average.device, average.dtype, mirror.device, mirror.dtype, is_dense)
                 group = groups.setdefault(kind, _Mirrored([], []))
                 group.averages.append(average)
                 group.mirrors.append(mirror)

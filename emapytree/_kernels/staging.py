@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base import memory
 from .._base.copies import copier
 from .._base.torch_private import inference_mode
 from .batch import Limits, split_into_batches
@@ -93,8 +94,10 @@ class Transfer:
         """The sources only show what kind of tensors `start` will be given."""
         groups: dict[tuple[Any, ...], list[int]] = {}
         for place, (buffer, source) in enumerate(zip(buffers, sources)):
-            if source.numel():  # With an empty tensor in a group, torch would copy the whole group one by one.
-                groups.setdefault((source.device, buffer.device, source.dtype), []).append(place)
+            # torch would copy a whole group one by one if it had a tensor that is empty or is not dense.
+            if source.numel():
+                kind = (source.device, buffer.device, source.dtype, memory.dense_alike([buffer, source]))
+                groups.setdefault(kind, []).append(place)
 
         self._routes = []
         self._downloading_gpus = set()

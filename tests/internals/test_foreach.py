@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from emapytree._kernels import Pair, Pass, batch
+from emapytree._kernels import Pair, Pass, batch, mirrors, staging
 
 from helpers import run_script
 
@@ -93,7 +93,11 @@ def test_a_device_moves_few_bytes_for_each_element(skips, most, rate):
 def test_a_leaf_that_is_not_dense_is_kept_out_of_the_lists_of_the_others(rate):
     live = [torch.empty(2**22, device="meta") for _ in range(3)]
     with_gaps = torch.empty(64, 2, device="meta")[:, 0]
+    pairs = [pair._replace(mirror=pair.targets[0].half()) for pair in pairs_of([*live, with_gaps])]
     traffic = third_update(Pass(pairs_of([*live, with_gaps]), skips=True), rate)
+    with traffic:
+        staging.Transfer([pair.targets[0] for pair in pairs], [*live, with_gaps]).start([*live, with_gaps])
+        mirrors.Mirrors((pair.source, pair.mirror) for pair in pairs).write()
     assert {frozenset(map(len, tensors)) for tensors in traffic.lists} == {frozenset([2**22]), frozenset([64])}
 
 
