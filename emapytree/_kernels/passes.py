@@ -36,6 +36,9 @@ class Pass:
 
     A pair is known by its *place*, which is its index in `sources`. The sources can be exchanged by `rebind`.
 
+    The targets may be written in place between updates. The foreach kernel learns of that from their version counters,
+    and then looks at them again. It raises those counters itself, which a fused kernel does not.
+
     Attributes:
         skips: Whether live values that are not finite are left out, as `Kernel` lays down.
         reads_pointers: Whether a kernel may keep raw addresses. The caller must then have checked, just before each

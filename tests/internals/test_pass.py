@@ -147,8 +147,8 @@ def test_the_first_source_with_a_new_nan_or_infinity_is_found(live, has_run):
 @pytest.mark.parametrize("store", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("mixed", [False, True], ids=["flat", "mixed"])
 def test_an_update_interrupted_anywhere_is_finished_with_nothing_applied_twice(store, mixed, monkeypatch):
-    monkeypatch.setattr(batch, "CPU_ELEMENTS", 8)
-    live = [torch.randn(9).half(), torch.randn(4).half()[:: 1 + mixed]]
+    monkeypatch.setattr(batch, "CPU_ELEMENTS", 5)
+    live = [torch.randn(5).half(), torch.randn(4).half()[:: 1 + mixed]]
     pairs = pairs_of(live, store, torch.float16, copies=2)
     pairs[1].mirror[0] = math.inf  # It makes its pair a suspect only until the update has mended it.
     pairs += [Pair([torch.tensor(0)], torch.tensor(1), False)] * mixed

@@ -10,4 +10,4 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 
 
 def test_the_interpreted_kernel_matches_float64_and_foreach():
-    assert run_script("interpret_the_gpu_kernel", TRITON_INTERPRET="1") == "." * 16
+    assert run_script("interpret_the_gpu_kernel", TRITON_INTERPRET="1") == "." * 4

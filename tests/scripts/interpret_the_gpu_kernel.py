@@ -1,7 +1,6 @@
 """Check the GPU kernel against float64 and foreach, and print a dot for each pair of dtypes that passes."""
 
 import copy
-import itertools
 
 import torch
 
@@ -9,7 +8,8 @@ from emapytree._kernels import Pair, cuda
 from emapytree._kernels.foreach import Foreach
 from emapytree._kernels.pairs import run_remaining
 
-for target, source in itertools.product(cuda.BITS, repeat=2):
+# Each dtype has its turn on each side. The compiled code is run for all pairs of them, in tests/simulated.
+for target, source in zip(cuda.BITS, reversed(cuda.BITS)):
     torch.manual_seed(0)
     sizes = [1, cuda.BLOCK + 3, cuda.BLOCK * cuda.BLOCKS_PER_ROW + 77]
     live = [torch.randn(size).to(source) for size in sizes] + [torch.randn(cuda.BLOCK + 9).to(source)[1:]]
