@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base import memory
 from .._base.copies import copier
 from .._base.torch_private import inference_mode
 from .batch import Limits, split_into_batches
@@ -24,7 +25,7 @@ class Staged:
     """Pairs on two devices, which agree in those and in their dtypes.
 
     It owns the two buffers, and for each batch a pass from the batch's place in a buffer to the averages. `make_pass`
-    is the class `Pass`, whose module imports this one.
+    builds a `Pass`, whose module imports this one.
     """
 
     def __init__(self, pairs: Sequence[Pair], make_pass: Callable[[list[Pair]], Any]) -> None:
@@ -42,7 +43,7 @@ class Staged:
                 parts = batch.parts(buffers[index % 2])
                 self._transfers.append(Transfer(parts, batch.sources(self._sources)))
                 local_pairs = [
-                    Pair(piece.targets, part, first.averaged, pairs[piece.place].trained, piece.position)
+                    Pair(piece.targets, part, first.averaged, piece.position)
                     for piece, part in zip(batch.pieces, parts)
                 ]
                 self.passes.append(make_pass(local_pairs))
@@ -50,6 +51,14 @@ class Staged:
     def rebind(self, sources: Sequence[Tensor] | None) -> None:
         """As `Pass.rebind`."""
         self._sources = list(sources or ())
+
+    def take_skipped(self, wait: bool) -> int | None:
+        """As `Pass.take_skipped`."""
+        found = None
+        for batch, local_pass in zip(self._batches, self.passes):
+            if (index := local_pass.take_skipped(wait)) is not None:
+                found = batch.pieces[index].place
+        return found
 
     def steps(self, rates: Sequence[float], seed: int) -> Iterator[Step]:
         """The steps of each batch's pass, given once the batch has arrived and the next is on its way."""
@@ -85,8 +94,10 @@ class Transfer:
         """The sources only show what kind of tensors `start` will be given."""
         groups: dict[tuple[Any, ...], list[int]] = {}
         for place, (buffer, source) in enumerate(zip(buffers, sources)):
-            if source.numel():  # With an empty tensor in a group, torch would copy the whole group one by one.
-                groups.setdefault((source.device, buffer.device, source.dtype), []).append(place)
+            # torch would copy a whole group one by one if it had a tensor that is empty or is not dense.
+            if source.numel():
+                kind = (source.device, buffer.device, source.dtype, memory.dense_alike([buffer, source]))
+                groups.setdefault(kind, []).append(place)
 
         self._routes = []
         self._downloading_gpus = set()
