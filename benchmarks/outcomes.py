@@ -8,7 +8,6 @@ Each run keeps many averages of one training run. Choices are made on a validati
 import argparse
 import itertools
 import json
-import re
 import statistics
 import warnings
 from pathlib import Path
@@ -22,8 +21,10 @@ from emapytree import EMAPytree, compare, schedules
 
 from tasks import TASKS
 
+DEFAULT = "Our default"
 METHODS = {
-    "Our defaults": {},
+    DEFAULT: {},
+    "update_every=10": {"update_every": 10},
     "0.999": {"schedule": 0.999},
     "diffusers' default": {"schedule": schedules.NumUpdates(0.9999)},
     '"auto"': {"schedule": "auto"},
@@ -31,12 +32,12 @@ METHODS = {
 # These only serve to find the best average in hindsight.
 OTHERS = {f"decay {decay}": {"schedule": decay} for decay in (0.8, 0.9, 0.97, 0.99, 0.997)}
 OTHERS |= {f"width {width}": {"schedule": schedules.PowerFunction(width)} for width in (0.01, 0.03, 0.12, 0.17, 0.25)}
-CHOSEN = '"auto" or raw, by `compare`'
+CHOSEN = "Default or raw, by `compare`"
 RATES, SEEDS = ("constant", "cosine"), (0, 1, 2)
 
 
 def train(task, rate, seed):
-    """One run. Returns each candidate's test loss and lag, and whether `compare` preferred "auto" to raw."""
+    """One run. Returns each candidate's test loss and lag, and whether `compare` preferred the default to raw."""
     torch.manual_seed(seed)
     training, validation, test = task.data()
     model = task.build().train()
@@ -54,11 +55,11 @@ def train(task, rate, seed):
             ema.update()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "emapytree: the average lags")
-        chosen = compare(lambda model: task.loss(model, *validation), averages['"auto"'])
+        chosen = compare(lambda model: task.loss(model, *validation), averages[DEFAULT])
         tested = compare(lambda model: task.loss(model, *test), *averages.values())
     losses = {"Raw weights": tested.raw, **dict(zip(averages, tested.scores))}
-    losses[CHOSEN] = tested.raw if chosen.best is None else losses['"auto"']
-    lags = {name: int(re.search(r"lag=(\d+)", repr(ema))[1]) / task.steps for name, ema in averages.items()}
+    losses[CHOSEN] = tested.raw if chosen.best is None else losses[DEFAULT]
+    lags = {name: ema.lag / task.steps for name, ema in averages.items()}
     return {"losses": losses, "lags": lags}
 
 

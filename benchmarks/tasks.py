@@ -1,4 +1,4 @@
-"""Four small, real training tasks for outcomes.py.
+"""Five small, real training tasks for outcomes.py.
 
 The digits are scikit-learn's copy of the UCI set of Alpaydin and Kaynak. The text is Python's own reference manual.
 """
@@ -46,11 +46,11 @@ def flow_loss(model, images, labels):
     return mse_loss(model(torch.cat([noise.lerp(clean, time), time], 1)), clean - noise)
 
 
-def text():
-    """Pieces of 33 characters. The three sets come from different chapters."""
+def text(encode=lambda words: list(words.encode("ascii", "ignore"))):
+    """Pieces of 33 characters, or of 33 tokens. The three sets come from different chapters."""
     chapters = sorted(set(topics.values()))
     sets = [[c for n, c in enumerate(chapters) if n % 10 in kept] for kept in (range(8), [8], [9])]
-    encoded = [torch.tensor(list(" ".join(" ".join(each).split()).encode("ascii", "ignore"))) for each in sets]
+    encoded = [torch.tensor(encode(" ".join(" ".join(each).split()))) for each in sets]
     return [(encoded[0].unfold(0, 33, 1),), *((part.unfold(0, 33, 33),) for part in encoded[1:])]
 
 
@@ -83,9 +83,29 @@ def resnet_loss(model, images, labels):
     return cross_entropy(model(pixels).logits, labels, label_smoothing=0.05)
 
 
+def gpt():
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+
+def gpt_text():
+    """To save time, an evaluation takes about 64 pieces, evenly spread over its chapters."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    training, *held_out = text(lambda words: tokenizer(words, verbose=False).input_ids)
+    return [training, *((pieces[:: len(pieces) // 64],) for (pieces,) in held_out)]
+
+
+def gpt_loss(model, pieces):
+    return cross_entropy(model(pieces[:, :-1]).logits.flatten(0, 1), pieces[:, 1:].flatten())
+
+
 TASKS = {
     "classifier": Task(lambda: mlp(64, 10), digits, classifier_loss, steps=3000, batch=32, learning_rate=3e-3),
     "flow": Task(lambda: mlp(65, 64), digits, flow_loss, steps=4000, batch=64, learning_rate=2e-3),
     "text": Task(CharacterModel, text, text_loss, steps=1500, batch=16, learning_rate=3e-3),
-    "fine-tune": Task(resnet, digits, resnet_loss, steps=200, batch=16, learning_rate=3e-4),
+    "ResNet-18": Task(resnet, digits, resnet_loss, steps=200, batch=16, learning_rate=3e-4),
+    "distilgpt2": Task(gpt, gpt_text, gpt_loss, steps=200, batch=4, learning_rate=5e-5),
 }

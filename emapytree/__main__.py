@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn, TextIO
 
-from .checkpoints import _average, _entries, _extract, _side_files
+from ._base import files
+from .checkpoints import _average, _extract, _side_files
 from .checkpoints._output import Output
 from .checkpoints._reader import Reader
 from .checkpoints._series import Series
@@ -56,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _extract_command(options: argparse.Namespace) -> str:
-    output = Output(options.out, options.overwrite, [_entries.local_path(options.source)])
+    output = Output(options.out, options.overwrite, [files.local_path(options.source)])
     with Reader(options.trusted) as reader:
         found = _extract.find(options.source, options.key, reader)
         count = found.write(output, reader)

@@ -1,29 +1,38 @@
-"""`EMAPytree`: one average of one tree. It checks arguments and documents them, and the `Engine` does the work."""
+"""`EMAPytree`: one average of one tree. This file is its public face, and _average.py has the machinery."""
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from . import _settings, schedules
+from . import schedules
+from ._average import Average
 from ._base import arguments, graphs
-from ._engine import Engine
-from ._module import Average
-from ._read import compiled, export, swap
-from ._read.view_base import SuppliedView
+from ._module import AverageModule
+from ._read import compiled, export, modes, swap
+from ._read.supplied import SuppliedView, resolve
 from ._store import checkpoint, roles
-from ._store.clock import Clock
-from ._store.store import Store
-from ._store.supplied import SuppliedStore, resolve
+from ._store.clock import Counts
+from ._store.store import empty_store
 from ._tree import leaves
 from ._tree.walk import materialize
-from ._update.plan import Plan
+
+# The fields of the default schedule, which are read and assigned as if they were the average's own.
+_SCHEDULE_FIELDS = ("beta", "inv_gamma", "power", "min_value")
+# For the attributes of other libraries' averages, what to write here.
+_INSTEAD = {
+    "module": "The averaged model is ema.ema_model.",
+    "decay": "The present decay is ema.get_current_decay().",
+    "shadow_params": "The averaged weights are ema.weights().",
+    **dict.fromkeys(["store", "restore", "average_parameters"], "Evaluate inside `with ema.swapped():`."),
+}
 
 
-class EMAPytree(Average):
+class EMAPytree(AverageModule):
     """An exponential moving average of a module, or of any nested structure of arrays.
 
     Build it on the model, call `update()` after each optimizer step, and then read the average: call it as a model,
@@ -31,12 +40,12 @@ class EMAPytree(Average):
     path, and averaged in at least float32.
 
     `schedule`, `overlap`, `on_nonfinite`, `on_change` and the numeric arguments can be assigned later. Assigning
-    `rules`, `dtype`, `device` or `trainable_only` has no effect, and says so.
+    `rules`, `dtype`, `device` or `trainable_only` is an error.
 
     Examples:
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        >>> ema = EMAPytree(model, schedule="auto")
+        >>> ema = EMAPytree(model)
         >>> for _ in range(100):
         ...     optimizer.zero_grad()
         ...     model(torch.randn(8, 4)).square().mean().backward()
@@ -63,32 +72,34 @@ class EMAPytree(Average):
         beta: A cap on the default schedule's decay, 0.9999 unless given. That decay rises with the step, and takes
             31,700 steps to reach 0.999. For a decay of 0.999 throughout, pass `schedule=0.999`.
         update_after_step: The steps of the warm-up, during which updates copy. 100, or 0 with a `schedule`.
-        update_every: Apply one update in this many. 10, or 1 with a `schedule`.
+        update_every: Apply one update in this many, 1 unless given. The default schedule then lags that many times
+            as much, so pair it with `schedule="auto"`.
         inv_gamma: The time scale of the default schedule, `schedules.InverseGamma`. 1 unless given.
         power: Its exponent, 2/3 unless given.
         min_value: Its least decay, 0 unless given.
         coerce_dtype: Allow `ema_pytree` to have other dtypes than the live tree.
-        schedule: `"auto"`, for an average whose length grows with the run, which suits most runs. Or a constant
-            decay, a schedule from `emapytree.schedules`, or a function from the step to a decay. It excludes `beta`,
-            `inv_gamma`, `power` and `min_value`. Without it, the schedule and the defaults are ema-pytorch's.
+        schedule: In place of the default: a constant decay, `"auto"` for a length that is a fixed share of the run, a
+            schedule from `emapytree.schedules`, or a function from the step to a decay. It excludes `beta`,
+            `inv_gamma`, `power` and `min_value`.
         dtype: The dtype in which averaged leaves are stored, or its name. At least float32 unless given.
         device: Keep the average on this device. By default it follows the live tree.
         rules: Globs on paths, each mapped to `"average"`, `"copy"`, `"keep"` or `"share"`. The first match wins.
-        trainable_only: Do not store the parameters that are frozen now, such as the base of a LoRA model. If one
-            thaws later there is a warning, and `adapt()` takes it in.
-        on_nonfinite: What an update does with a NaN or a new infinity in the live tree: `"propagate"` it, `"skip"`
-            the update with a warning, or `"raise"`.
+        trainable_only: Do not store the parameters that are frozen now, such as the base of a LoRA model. One that
+            thaws later is averaged from then on.
+        on_nonfinite: What an update does with a NaN or a new infinity in the live tree: `"skip"` that element and say
+            so once, `"raise"`, or `"propagate"` it into the average without a look.
         on_change: What an update does if the tree's paths or shapes have changed: `"raise"`, or `"adapt"` to it.
-        overlap: Update in the background while training goes on.
+        overlap: Update in the background while training goes on, for as long as the average has no view.
         allow_different_devices: Accepted for ema-pytorch's scripts, and ignored. Devices may always differ.
     """
 
-    beta = _settings.ScheduleField()
-    inv_gamma = _settings.ScheduleField()
-    power = _settings.ScheduleField()
-    min_value = _settings.ScheduleField()
-    on_change = _settings.Setting(lambda name, value: arguments.choice(name, value, ("raise", "adapt")))
-    decay = _settings.Fixed("Assign ema.schedule, which may be a number, or call ema.update(decay=...).")
+    _fixed: Mapping[str, str] = {
+        **AverageModule._fixed,
+        **dict.fromkeys(["ema_pytree", "ema_model"], "Call reset(tree) or load_weights(weights)."),
+        **dict.fromkeys(
+            ["decay", "ema_decay", "momentum"], "Assign a number to ema.schedule, or call update(decay=...)."
+        ),
+    }
 
     @arguments.explains_decay
     def __init__(
@@ -108,7 +119,7 @@ class EMAPytree(Average):
         device: torch.device | str | int | None = None,
         rules: Mapping[str, str] | None = None,
         trainable_only: bool = False,
-        on_nonfinite: str = "propagate",
+        on_nonfinite: str = "skip",
         on_change: str = "raise",
         overlap: bool = False,
         allow_different_devices: bool = True,
@@ -116,26 +127,36 @@ class EMAPytree(Average):
         chosen = _chosen_schedule(schedule, beta=beta, inv_gamma=inv_gamma, power=power, min_value=min_value)
         if update_after_step is None:
             update_after_step = 100 if schedule is None else 0
-        if update_every is None:
-            update_every = 10 if schedule is None else 1
         coerce_dtype = arguments.flag("coerce_dtype", coerce_dtype)
-        overlap = arguments.flag("overlap", overlap)
-
-        options: Any = {"rules": rules, "trainable_only": trainable_only, "dtype": dtype, "device": device}
-        store = Store(**options) if ema_pytree is None else SuppliedStore(resolve(ema_pytree), coerce_dtype, **options)
+        store = empty_store(rules, trainable_only, dtype, device)
+        if ema_pytree is not None and (dtype is not None or device is not None):
+            raise ValueError(
+                "The tensors of ema_pytree are the store, so dtype and device cannot be given with it. "
+                "Cast or move ema_pytree itself."
+            )
+        supplied = None if ema_pytree is None else SuppliedView(resolve(ema_pytree), coerce_dtype)
         super().__init__(
-            Engine(pytree, store, [chosen]),
+            pytree,
+            store,
+            [chosen],
+            supplied,
             update_after_step=update_after_step,
-            update_every=update_every,
+            update_every=1 if update_every is None else update_every,
             on_nonfinite=on_nonfinite,
             on_change=on_change,
+            overlap=overlap,
             coerce_dtype=coerce_dtype,
             allow_different_devices=allow_different_devices,
         )
-        # These two change the user's `ema_pytree`, so they come after everything that may refuse an argument.
-        if isinstance(self._engine.view, SuppliedView):
-            self._engine.view.freeze()
-        self.overlap = overlap
+        if supplied is not None:  # This changes the user's tree, so it comes after all that may refuse an argument.
+            supplied.freeze(self._walk(self._live))
+
+    def _start(self, *state: Any) -> None:
+        super()._start(*state)
+        self._before_tracing = compiled.preparation(weakref.ref(self))
+
+    def _fields(self) -> dict[str, Any]:
+        return {field: value for field, value in super()._fields().items() if field != "_before_tracing"}
 
     # Changing the average.
 
@@ -150,24 +171,34 @@ class EMAPytree(Average):
 
         Raises:
             ValueError: The tree's paths or shapes have changed. The average and the step stay as they were.
+            RuntimeError: The average is attached, the model holds the average or a merged adapter, or the update
+                would copy over weights that the average was given.
         """
         if torch.compiler.is_dynamo_compiling():
             graphs.call_outside_graph(graphs.UPDATE_IN_GRAPH, EMAPytree.update, self, pytree, decay=decay)
             return
         if decay is not None:
             decay = arguments.fraction("decay", decay)
-        self._engine.update(pytree, decay)
+        self._refuse_if_attached()
+        self._update(None if pytree is None else self._given_or_live(pytree, "update"), decay)
 
     def adapt(self, pytree: Any = None) -> None:
         """Accept a model that was changed on purpose, such as by `resize_token_embeddings` or by pruning.
 
-        Matching leaves keep their average, new ones start from their live value, a resized one keeps the part
-        that overlaps, and removed ones go. The counters go on.
+        Matching leaves keep their average, new ones start from their live value, one that has grown keeps the
+        average of its old part, one that has shrunk starts from its live value, and removed ones go. The
+        counters go on.
 
         Args:
             pytree: A tree that becomes the live one. By default, the live tree as it is now.
         """
-        self._engine.adapt(self._given_or_live(pytree))
+        live = self._given_or_live(pytree, "adapt")
+        self._refuse_to_write("adapt")
+        self._take_in()
+        walk = self._walk(live)
+        swap.refuse_inside(self, "adapt", walk)
+        self._fit(walk)
+        self._live = live
 
     def reset(self, pytree: Any = None) -> None:
         """Start again at step 0, from the live values. With no warm-up, the next update averages and does not copy.
@@ -177,31 +208,27 @@ class EMAPytree(Average):
         Args:
             pytree: A tree whose values to start from instead. It does not become the live one.
         """
-        self._copy_from(self._given_or_live(pytree), "reset", Clock(initted=1, mean_step=0.0))
-        self._engine.notices.holds_given_weights = pytree is not None and pytree is not self.pytree
+        tree = self._given_or_live(pytree, "reset")
+        self._copy_from(tree, "reset", Counts(initted=1, is_given=tree is not self._live))
 
     def restart(self) -> None:
         """Become as newly built: the first update copies, so weights that are loaded before it are picked up."""
-        self._copy_from(self.pytree, "restart", Clock())
+        self._copy_from(self.pytree, "restart", Counts())
 
     def copy_params_from_pytree_to_ema(self) -> None:
         """Copy the live values into the average, and leave the counters alone, as in ema-pytorch."""
-        self._copy_from(self.pytree, "copy into the average", None)
-        self._engine.clock.mean_step = float(self._engine.clock.step)
+        counts = self._counts()
+        counts = counts._replace(mean_step=float(counts.step), is_given=False)
+        self._copy_from(self.pytree, "copy into the average", counts, kept_too=False)
 
-    def _copy_from(self, tree: Any, action: str, new_clock: Clock | None) -> None:
-        engine = self._engine
-        swap.refuse_inside(engine, action)
-        plan = engine.plan_for(tree)
-        swap.refuse_inside(engine, action, plan.walk)
-        engine.notices.if_merged(plan, engine.store)
-        values = []
-        for slot in engine.store.slots:
-            # A leaf with the rule "keep" is overwritten only when the whole average starts again.
-            if new_clock is not None or slot.rule != "keep":
-                path = slot.paths[0]
-                values.append((slot, 0, leaves.as_tensor(path, plan.walk.leaves[path])))
-        engine.rewrite(action, values, new_clock)
+    def _copy_from(self, tree: Any, action: str, counts: Counts, kept_too: bool = True) -> None:
+        self._refuse_to_write(action)
+        plan = self._plan_for(tree)
+        self._refuse_if_not_raw(plan, action)
+        found = plan.walk().leaves
+        slots = [slot for slot in self._store.slots if kept_too or slot.rule != "keep"]
+        writes = [(slot, 0, leaves.as_tensor(slot.paths[0], found[slot.paths[0]])) for slot in slots]
+        self._overwrite(self._store, writes, counts)
 
     def load_weights(self, weights: Mapping[str, Tensor], *, step: int | None = None) -> None:
         """Make these weights the average. All of them are loaded, or none.
@@ -210,22 +237,20 @@ class EMAPytree(Average):
 
         Args:
             weights: `{path: tensor}`, as `weights()` returns it.
-            step: The counters become those of a regular run after this many steps. By default the step stays, and
-                the weights count as new for the warning of lag.
+            step: How many steps lie behind the weights. The counters become those of a run of that length. By default
+                the step stays, and the weights count as new. An update that would copy over them, as those of the
+                warm-up do, is refused.
         """
-        engine = self._engine
         if not isinstance(weights, Mapping):
             raise TypeError(f"weights must map paths to tensors, but is a {type(weights).__name__}.")
-        engine.adapt_if_allowed()
-        with engine.reading() as store:
-            values = checkpoint.check_weights(weights, store)
+        self._refuse_to_write("load")
+        _, store = self._read()
+        writes = checkpoint.check_weights(weights, store)
         if step is None:
-            clock = dataclasses.replace(engine.clock, initted=1, handed_out={}, mean_step=float(engine.clock.step))
+            counts = self._counts().with_given_weights()
         else:
-            clock = Clock(initted=1)
-            clock.jump_to(arguments.integer("step", step, 0), self.update_after_step, self.update_every)
-        engine.rewrite("load", values, clock)
-        engine.notices.holds_given_weights = step is None and not engine.is_averaging()
+            counts = Counts(initted=1, is_given=True).at_step(arguments.integer("step", step, 0), self._timing())
+        self._overwrite(store, writes, counts)
 
     def update_moving_average(self, ma_pytree: Any, current_pytree: Any, current_decay: float | None = None) -> None:
         """Move one tree toward another once, as in ema-pytorch: no step is counted, and a `beta` of 1 freezes it.
@@ -235,31 +260,26 @@ class EMAPytree(Average):
             current_pytree: The tree that it moves toward.
             current_decay: By default, `get_current_decay()`.
         """
-        engine = self._engine
-        engine.prepare_to_write("update")
-        if current_decay is None:
-            current_decay = self.get_current_decay()
-        rate = 1 - arguments.fraction("current_decay", current_decay)
-        current = materialize(current_pytree)
+        self._refuse_to_write("update")
+        decay = arguments.fraction(
+            "current_decay", self.get_current_decay() if current_decay is None else current_decay
+        )
         if getattr(self, "beta", None) == 1:
             return
-        if ma_pytree is not engine.view.tree:
-            self._move_other_tree(materialize(ma_pytree), current, rate)
+        plan = self._plan_for(materialize(current_pytree)) if self._view and ma_pytree is self._view.tree else None
+        counts = self._counts()
+        if plan is not None:
+            mean_step = decay * counts.mean_step + (1 - decay) * counts.step
+            self._move(plan, [1 - decay], counts._replace(passes=counts.passes + 1, mean_step=mean_step))
             return
-        mean_step = rate * engine.clock.step + (1 - rate) * engine.mean_step()
-        if engine.move(engine.plan_for(current), [rate]):
-            engine.clock.mean_step = mean_step
-
-    def _move_other_tree(self, target: Any, current: Any, rate: float) -> None:
-        """A second engine, whose store is the caller's tree, makes the move with this one's settings."""
-        engine = self._engine
-        with engine.reading():  # The caller's tree may hold leaves of the view, which must be current.
-            other = Engine(current, SuppliedStore(target, self.coerce_dtype, rules=engine.store.rules), [])
-            other.store.start(other.walk(current))
-            other.clock = engine.clock
-            other.on_nonfinite = engine.on_nonfinite
-            other.notices = engine.notices
-            other.move(Plan(other.walk(current), other.store), [rate])
+        # A second average, whose store is the caller's tree, makes the move with this one's settings.
+        target = SuppliedView(materialize(ma_pytree), self.coerce_dtype)
+        other = Average(
+            current_pytree, empty_store(self._store.rules), [self.schedule], target, on_nonfinite=self.on_nonfinite
+        )
+        counts = counts._replace(passes=counts.passes + 1)  # That seeds stochastic rounding.
+        other._move(other._current_plan(other._live), [1 - decay], counts)
+        self._clock.set(counts)
 
     # Reading the average.
 
@@ -270,8 +290,8 @@ class EMAPytree(Average):
         It is built on first use, in eval mode, and a reference to it stays current as the average moves.
         """
         if torch.compiler.is_dynamo_compiling():
-            return compiled.averaged_tree(self._engine)
-        return self._engine.averaged_tree()
+            return compiled.averaged_tree(self)
+        return self._averaged_tree()
 
     ema_model = ema_pytree
 
@@ -292,7 +312,7 @@ class EMAPytree(Average):
 
         Examples:
             >>> model = torch.nn.Linear(4, 1)
-            >>> ema = EMAPytree(model, schedule="auto")
+            >>> ema = EMAPytree(model)
             >>> ema.update()
             >>> model.load_state_dict(ema.weights())
             <All keys matched successfully>
@@ -305,10 +325,11 @@ class EMAPytree(Average):
             `{path: tensor}`. Shared leaves and modules' extra state are the live ones, not copies.
         """
         dtype = arguments.float_dtype("dtype", dtype)
-        with self._engine.exporting() as (walk, store):
-            if gather:
-                roles.warn_of_gathering(self._engine.role(), store)
-            return export.weights(walk, store, dtype, gather)
+        self._warn_before_use()
+        walk, store = self._read()
+        if gather:
+            roles.warn_of_gathering(self._role(), store)
+        return export.weights(walk, store, dtype, gather)
 
     def export(self, dtype: torch.dtype | str | None = None) -> Any:
         """An independent copy of the live model that holds the average, to merge, cast, strip or publish.
@@ -320,19 +341,19 @@ class EMAPytree(Average):
             A tree like the live one as it is now, in eval mode, that shares no memory with it or with the average.
         """
         dtype = arguments.float_dtype("dtype", dtype)
-        with self._engine.exporting() as (walk, store):
-            return export.model(walk, store, dtype)
+        self._warn_before_use()
+        return export.model(*self._read(), dtype)
 
     @contextlib.contextmanager
     def swapped(self) -> Iterator[Any]:
         """A block in which the live model holds the average. Afterwards it has its own exact bits back.
 
-        Use it to evaluate a sharded or compiled model, or with code that knows only the live one. Updating inside
-        the block is an error.
+        Use it to evaluate a sharded or compiled model, or with code that knows only the live one. Updating or
+        taking a checkpoint inside the block is an error.
 
         Examples:
             >>> weight = torch.zeros(())
-            >>> ema = EMAPytree(weight, schedule="auto")
+            >>> ema = EMAPytree(weight)
             >>> ema.update()
             >>> weight += 1
             >>> with ema.swapped():
@@ -348,9 +369,9 @@ class EMAPytree(Average):
             RuntimeError: Layers were removed or resized in the block, so the model cannot take its weights back.
                 The exception has them, as its attribute `weights`.
         """
-        self._engine.warn_before_use()
-        with self._engine.swapped() as tree:
-            yield tree
+        self._warn_before_use()
+        with self._swapped():
+            yield self._live
 
     def copy_to(self, pytree: Any = None, keep: float = 0.0) -> None:
         """Write the average into the live model for good, as at the end of training.
@@ -358,77 +379,97 @@ class EMAPytree(Average):
         Args:
             pytree: Another tree with the same paths, to write instead of the live one.
             keep: The share of the tree's own values that stays: it becomes `keep * own + (1 - keep) * average`.
-        """
-        engine = self._engine
-        keep = arguments.fraction("keep", keep)
-        engine.warn_before_use()
-        tree = self._given_or_live(pytree)
-        try:
-            plan = engine.plan_for(tree)
-        except ValueError as error:
-            if _is_parameter_list(tree) and not isinstance(engine.live, list | tuple):
-                raise ValueError(
-                    "copy_to was given parameters without names, but leaves are matched by path. Call ema.copy_to() "
-                    "or ema.copy_to(model). For diffusers' copy_to(parameters), use emapytree.compat.EMAModel."
-                ) from error
-            raise
-        plan.refuse_if_merged()
-        swap.refuse_inside(None, "write the average for good", plan.walk)
-        with engine.reading() as store:
-            # The store lacks the shared leaves, so another tree gets those from the live one.
-            shared = {} if plan.tree is engine.live else export.shared_values(engine.walk(engine.live), store)
-            plan.targets.write_for_good(keep, shared)
 
-    def _given_or_live(self, pytree: Any) -> Any:
-        return self.pytree if pytree is None else materialize(pytree)
+        Raises:
+            RuntimeError: There has been no update.
+        """
+        keep = arguments.fraction("keep", keep)
+        tree = self._given_or_live(pytree, "copy_to")
+        plan = self._plan_for(tree)
+        if not self._counts().initted:
+            raise RuntimeError(
+                "The average has had no update, so copy_to() would overwrite the model with its weights as they were "
+                "at construction. Call ema.update() after each optimizer step, or first load a saved average."
+            )
+        self._warn_before_use()
+        swap.refuse_inside(None, "write the average for good", plan.walk())
+        modes.refuse_if_merged(modes.merged_by_hand(plan.adapters), "write the average")
+        # The store lacks the shared leaves, so another tree gets those from the live one.
+        shared = {} if tree is self._live else export.shared_values(self._walk(self._live), self._store)
+        plan.targets().write_for_good(keep, shared)
+
+    def _given_or_live(self, pytree: Any, method: str) -> Any:
+        if pytree is None:
+            return self._live
+        tree = materialize(pytree)
+        if isinstance(tree, list | tuple) and not isinstance(self._live, list | tuple) and _are_parameters(tree):
+            raise ValueError(
+                f"{method} was given parameters without names, but leaves are matched by path. Call ema.{method}() "
+                f"with no argument, or with the model. For diffusers' way of calling, use emapytree.compat.EMAModel."
+            )
+        return tree
 
     # Settings and state.
 
     @property
     def schedule(self) -> Callable[[int], float]:
         """The schedule. It can be assigned whatever the constructor takes."""
-        return self._engine.schedules[0]
+        return self._schedules[0]
+
+    @schedule.setter
+    def schedule(self, value: Any) -> None:
+        self._schedules = [schedules._checked(value)]
 
     @property
     def is_averaging(self) -> bool:
         """False until the warm-up has ended. Before that, the live weights are the ones to evaluate."""
-        return self._engine.is_averaging()
+        counts = self._counts()
+        return bool(counts.initted) and (counts.applied_at >= self.update_after_step or counts.is_given)
+
+    @property
+    def lag(self) -> float:
+        """The mean age of the weights in the average, in steps. Reading it waits for no device, so it can be logged."""
+        counts = self._counts()
+        return counts.step - counts.mean_step
 
     def get_current_decay(self) -> float:
         """The schedule's decay at the current step, or 0 during the warm-up."""
-        clock = self._engine.read_back_counters()
-        tick = clock.tick(clock.step, self.update_after_step)
+        counts = self._counts()
+        tick = counts.tick(counts.step, self.update_after_step)
         if tick.t <= 0:
             return 0.0
         return float(1.0 - schedules._rate(self.schedule, *tick))
 
     def __setattr__(self, attribute: str, value: Any) -> None:
-        # nn.Module adopts any module that is assigned before it looks for a property, so these are handled here.
-        if attribute in ("pytree", "ema_pytree", "ema_model"):
-            raise AttributeError(f"{attribute} cannot be assigned. Use update(tree) or reset(tree).")
-        if attribute == "schedule":
-            self._set_schedule(schedules._checked(value))
+        if attribute in _SCHEDULE_FIELDS:
+            self.schedule = dataclasses.replace(self._default_schedule(attribute), **{attribute: value})
             return
-        if attribute == "coerce_dtype" and isinstance(self._engine.store, SuppliedStore):
-            with self._engine.rewriting(None):
-                self._engine.store.coerce_dtype = value
+        if attribute == "coerce_dtype" and isinstance(self._view, SuppliedView):
+            self._view.coerce_dtype = arguments.flag(attribute, value)
+            self._drop_plan()
         super().__setattr__(attribute, value)
 
-    def _set_schedule(self, schedule: Callable[[int], float]) -> None:
-        if schedule != self.schedule:
-            self._engine.track_mean_step()
-        self._engine.schedules = [schedule]
-
     def __getattr__(self, attribute: str) -> Any:
+        if attribute in _SCHEDULE_FIELDS:
+            return getattr(self._default_schedule(attribute), attribute)
         try:
             return super().__getattr__(attribute)
         except AttributeError:
             if attribute.startswith("_") or hasattr(type(self), attribute):
                 raise
-        raise AttributeError(
-            f"{type(self).__name__!r} object has no attribute {attribute!r}. For that of the averaged model, write "
-            f"ema.ema_model.{attribute}."
-        )
+        advice = _INSTEAD.get(attribute, "")
+        # `hasattr` could run a property of the model, which may ask this average in turn.
+        if not advice and attribute in dir(vars(self).get("_live")):
+            advice = f"For that of the averaged model, write ema.ema_model.{attribute}."
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {attribute!r}. {advice}".strip())
+
+    def _default_schedule(self, field: str) -> schedules.InverseGamma:
+        if not isinstance(self.schedule, schedules.InverseGamma):
+            raise AttributeError(
+                f"{field} belongs to the default schedule, but this average follows {self.schedule!r}. "
+                f"Read or assign ema.schedule."
+            )
+        return self.schedule
 
     def extra_repr(self) -> str:
         """What `repr(ema)` shows: the schedule, decay, lag, step, leaves by rule, bytes held and kernel."""
@@ -439,6 +480,8 @@ class EMAPytree(Average):
         schedule: Any = self.schedule
         if short and schedule == schedules._AUTO:
             return '"auto"'
+        if short and schedule == schedules.InverseGamma():
+            return "default"
         if dataclasses.is_dataclass(schedule):
             return repr(schedule)
         # A function's repr has its address, which would differ after every resume.
@@ -446,9 +489,7 @@ class EMAPytree(Average):
 
     def _lag_label(self) -> str:
         """The mean age of the averaged weights, in steps and as a share of the run."""
-        step = self._engine.read_back_counters().step
-        lag = step - self._engine.mean_step()
-        return f"{lag:.0f} ({lag / max(step, 1):.0%})"
+        return f"{self.lag:.0f} ({self.lag / max(int(self.step), 1):.0%})"
 
     def _recorded_settings(self) -> dict[str, str]:
         return {"schedule": self._schedule_label(), **super()._recorded_settings()}
@@ -467,5 +508,5 @@ def _chosen_schedule(schedule: Any, **fields: float | None) -> Callable[[int], f
     return schedules._checked(schedule)
 
 
-def _is_parameter_list(tree: Any) -> bool:
-    return isinstance(tree, list | tuple) and all(isinstance(leaf, nn.Parameter) for leaf in tree)
+def _are_parameters(items: Any) -> bool:
+    return all(isinstance(item, nn.Parameter) for item in items)

@@ -1,6 +1,6 @@
-"""`Average`: what `EMAPytree` and `PostHocEMA` share, which is being an `nn.Module` around an engine."""
+"""`AverageModule`: an average as an `nn.Module`, which is saved, loaded, pickled, moved and attached."""
 
-import contextlib
+import copy
 import json
 import os
 import weakref
@@ -11,24 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _settings, _upgrade
+from . import _upgrade
+from ._average import Average
 from ._base import arguments, files
 from ._base.errors import warn
 from ._base.torch_private import IncompatibleKeys
-from ._engine import Engine
 from ._kernels import expected_name
-from ._read import swap
+from ._read import clone, swap
+from ._read.supplied import SuppliedView
 from ._store import checkpoint, roles
-from ._store.clock import COUNTERS
-from ._store.store import Store
-from ._store.supplied import SuppliedStore
+from ._store.clock import COUNTERS, Counts
+from ._store.store import Slot, Store
 from ._tree import leaves, sharding
 from ._tree.walk import SkippedByWalk
+from ._update import stillness
 from ._update.hooks import StepHook, innermost
 
+_NEW_AVERAGE = "Pass it to a new average, and move the values over with load_weights()."
+# What `_start` sets, and so what a pickle has in another form or not at all.
+_UNPICKLED = ("_store", "_clock", "_view", "_plan", "_background", "_stillness", "_warned", "_attached")
 
-class Average(nn.Module, SkippedByWalk):
-    """The base of `EMAPytree` and `PostHocEMA`: a module that holds an `Engine`, and no state of its own.
+
+class AverageModule(Average, nn.Module, SkippedByWalk):
+    """The public members that `EMAPytree` and `PostHocEMA` have in common.
 
     It lets an average be part of a larger module, whose `state_dict()`, `load_state_dict()` and moves then reach it.
     The averages pass for buffers when this module is asked, but are not registered as such. Registered buffers
@@ -40,82 +45,75 @@ class Average(nn.Module, SkippedByWalk):
         >>> parent = torch.nn.ModuleDict({"model": model, "ema": EMAPytree(model)})
         >>> parent.half().state_dict()["ema.average/weight"].dtype
         torch.float32
-
-    Args:
-        engine: The engine, whose store has yet to be started.
-        **settings: Attributes to assign first. Each is checked as it would be in a later assignment.
     """
 
     # The keys of a state that are not averages.
     _metadata_keys: tuple[str, ...] = ("format_version", "settings", *COUNTERS)
+    # The names that look like settings but cannot be assigned, each with what to do instead.
+    _fixed: Mapping[str, str] = {
+        **dict.fromkeys(["rules", "trainable_only", "dtype"], _NEW_AVERAGE),
+        "device": "Call ema.to(device), or pass it to a new average.",
+        "pytree": "Call update(tree).",
+    }
 
-    update_after_step = _settings.TimingSetting(lambda name, value: arguments.integer(name, value, 0))
-    """The steps of the warm-up, during which updates copy. It can be assigned."""
-    update_every = _settings.TimingSetting(lambda name, value: arguments.integer(name, value, 1))
-    """One update in this many is applied, and the others are only counted. It can be assigned."""
-    on_nonfinite = _settings.Setting(lambda name, value: arguments.choice(name, value, ("propagate", "skip", "raise")))
-    """What an update does with a NaN or a new infinity: `"propagate"`, `"skip"` or `"raise"`. It can be assigned."""
-    step = _settings.Counter("The number of `update()` calls, as a 0-dim tensor.")
-    """The number of `update()` calls, as a 0-dim tensor. It can be assigned, or written in place."""
-    initted = _settings.Counter("Whether the average has been updated, reset or loaded, as a 0-dim tensor.")
-    """Whether the average has been updated, reset or loaded, as a 0-dim tensor. While it is false, an update copies."""
-
-    # These arguments shaped the store, so assigning one later only gives a warning.
-    rules = _settings.Fixed()
-    trainable_only = _settings.Fixed()
-    dtype = _settings.Fixed()
-    device = _settings.Fixed()
-
-    def __init__(self, engine: Engine, **settings: Any) -> None:
-        super().__init__()
-        self._engine = engine
+    def _start(self, *state: Any) -> None:
+        super()._start(*state)
         self._attached: weakref.WeakSet[StepHook] = weakref.WeakSet()  # Each optimizer keeps its hook alive.
-        for setting, value in settings.items():
-            setattr(self, setting, value)
-        engine.store.start(engine.walk(engine.live))
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = self.__dict__.copy()
-        state.pop("_attached", None)  # A copy is attached to no optimizer.
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(_upgrade.average_state(state))
-        self._attached = weakref.WeakSet()
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        if attribute in self._fixed:
+            raise AttributeError(f"{attribute} cannot be assigned. {self._fixed[attribute]}")
+        super().__setattr__(attribute, value)
 
     @property
     def pytree(self) -> Any:
         """The live tree: the very model or container that the next update will read."""
-        return self._engine.live
+        return self._live
 
     @property
-    def overlap(self) -> bool:
-        """Whether updates run in the background while training goes on. It can be assigned."""
-        return self._engine.runner.overlaps
+    def step(self) -> Tensor:
+        """The number of `update()` calls, as a 0-dim tensor that moves on with them. It can be assigned."""
+        return self._clock.tensor("step")
 
-    @overlap.setter
-    def overlap(self, value: bool) -> None:
-        self._engine.set_overlap(arguments.flag("overlap", value))
+    @step.setter
+    def step(self, value: int | Tensor) -> None:
+        step = arguments.integer("step", int(value), 0)
+        counts = self._counts()
+        self._clock.set(counts if step == counts.step else counts.at_step(step, self._timing()))
 
-    def update(self, pytree: Any = None) -> None:
-        """Count a step, and move the average toward the live tree if the step is due. Each subclass has its own.
+    @property
+    def initted(self) -> Tensor:
+        """Whether the average has been updated, reset or loaded, as a 0-dim tensor. If not, an update copies."""
+        return self._clock.tensor("initted")
 
-        Args:
-            pytree: A tree that becomes the live one.
-        """
-        raise NotImplementedError
+    @initted.setter
+    def initted(self, value: bool | Tensor) -> None:
+        counts = self._counts()
+        self._clock.set(counts._replace(initted=int(bool(value)), is_given=bool(value) and counts.is_given))
+
+    # Updating after each step of an optimizer.
+
+    def _refuse_if_attached(self) -> None:
+        if self._attached and any(hook.active and hook.optimizer is not None for hook in self._attached):
+            raise RuntimeError(
+                "The average is attached to an optimizer, which updates it at each step, so update() would count the "
+                "step twice. Remove this call, or first call remove() on the handle that attach() returned."
+            )
+
+    def _after_step(self) -> None:
+        self._update()
 
     def attach(self, optimizer: Any) -> StepHook:
-        """Update after each real step of an optimizer, so that the loop needs no call of `update()`.
+        """Update after each real step of an optimizer, in place of the loop's call of `update()`.
 
         Steps that `GradScaler` skips and those of gradient accumulation do not count. Attach after
-        `accelerator.prepare()` or `deepspeed.initialize()`.
+        `accelerator.prepare()` or `deepspeed.initialize()`. The updates end when the average is dropped.
 
         Examples:
             >>> from emapytree import EMAPytree
             >>> model = torch.nn.Linear(4, 1)
             >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-            >>> ema = EMAPytree(model, schedule="auto")
+            >>> ema = EMAPytree(model)
             >>> handle = ema.attach(optimizer)
             >>> model(torch.randn(8, 4)).sum().backward()
             >>> optimizer.step()
@@ -130,11 +128,21 @@ class Average(nn.Module, SkippedByWalk):
             A handle, whose `remove()` ends the updates. Attaching to the same optimizer again returns the same one.
         """
         inner = innermost(optimizer)
-        engine = self._engine
         for hook in self._attached:
             if hook.active and hook.optimizer is inner:
                 return hook
-        hook = StepHook(optimizer, self.update, lambda: engine.prepare_to_write("step the optimizer"))
+        stillness.warn_if_unrelated(inner, self._read()[0])
+        reference = weakref.ref(self)  # The optimizer holds the hook, which must not keep the average alive.
+
+        def before() -> None:
+            if (average := reference()) is not None:
+                average._refuse_to_write("step the optimizer")
+
+        def after() -> None:
+            if (average := reference()) is not None:
+                average._after_step()
+
+        hook = StepHook(optimizer, after, before)
         self._attached.add(hook)
         return hook
 
@@ -144,21 +152,19 @@ class Average(nn.Module, SkippedByWalk):
         Returns:
             The step, the number of leaves under each rule, the bytes that are stored, and the kernels.
         """
-        store = self._engine.store
+        store = self._store
         counts = Counter(slot.rule for slot in store.slots) + Counter(share=len(store.shared))
         rules = ", ".join(f"{rule}: {count}" for rule, count in counts.items())
         held = sum(tensor.nbytes for slot in store.slots for tensor in slot.tensors)
         kernels = "+".join(sorted(self._kernel_names())) or "none"
-        step = self._engine.read_back_counters().step
-        return f"step={step}, leaves={{{rules}}}, bytes={held:,}, kernel={kernels}"
+        return f"step={int(self.step)}, leaves={{{rules}}}, bytes={held:,}, kernel={kernels}"
 
     def _kernel_names(self) -> Collection[str]:
         """The kernels that updates use, or if none has been chosen yet, those that they are expected to use."""
-        plan = self._engine.plan
-        chosen = plan.kernel_names() if plan else None
-        if chosen is not None:
+        work = self._plan and self._plan.last_work
+        if work and (chosen := work.names()):
             return chosen
-        averaged = [slot for slot in self._engine.store.slots if slot.rule == "average"]
+        averaged = [slot for slot in self._store.slots if slot.rule == "average"]
         return {expected_name(slot.tensors[0], slot.spec.dtype) for slot in averaged}
 
     # Saving and loading.
@@ -168,42 +174,47 @@ class Average(nn.Module, SkippedByWalk):
         return {
             "update_after_step": str(self.update_after_step),
             "update_every": str(self.update_every),
-            "dtype": str(self._engine.store.dtype),
-            "rules": str(self._engine.store.rules),
+            "dtype": str(self._store.dtype),
+            "rules": str(self._store.rules),
         }
 
     def _state(self) -> dict[str, Tensor]:
         """What `state_dict()` holds, with no prefix and before any of torch's hooks have run."""
-        engine = self._engine
-        engine.adapt_if_allowed()
-        with engine.reading() as store:
-            settings = self._recorded_settings() | roles.settings_for(engine.role(), store)
-            state = checkpoint.save(store, engine.clock, settings)
-        state["settings"] = engine.hand_out_settings(state["settings"])
-        return state
+        self._take_in()
+        if self.on_change == "adapt":  # What is saved has the shapes that the model has now.
+            self._read()
+        settings = self._recorded_settings() | roles.settings_for(self._role(), self._store)
+        return checkpoint.save(self._store, self._clock, self._counts(), settings)
 
     def _checked(self, state: Mapping[str, Any]) -> checkpoint.Loaded:
         """Make sure that a state fits, and give what `_load` needs to load it."""
         if not isinstance(state, Mapping):
             raise TypeError(f"state_dict must be what state_dict() returned, but is a {type(state).__name__}.")
-        swap.refuse_inside(self._engine, "load")
-        self._engine.adapt_if_allowed()
-        with self._engine.reading() as store:
-            if sharding.has_other_ranks():
-                roles.check_state(state, self._engine.role(), store)
-            return checkpoint.check(state, store, self._recorded_settings(), self._engine.timing())
+        self._refuse_to_write("load")
+        walk, store = self._read()
+        if sharding.has_other_ranks():
+            roles.check_state(state, self._role(), store)
+        if store.trainable_only:  # Whatever is frozen now, the leaves to average are those that the state has.
+            saved = checkpoint.paths_in(state)
+            if thawed := saved & store.frozen & store.shared:
+                store = self._fitted(walk, thaw=thawed)
+            unsaved = [slot for slot in store.slots if saved.isdisjoint(slot.paths)]
+            if refrozen := store.thawed.intersection(path for slot in unsaved for path in slot.paths):
+                store = store.refrozen(refrozen)
+        return checkpoint.check(state, store, self._recorded_settings(), self._timing())
 
     def _load(self, loaded: checkpoint.Loaded) -> None:
         """Write a checked state into the store and the clock."""
         if loaded.changed:
             warn(f"{'; '.join(loaded.changed.values())}. The settings given here are kept.")
-        self._engine.rewrite("load", loaded.writes, loaded.clock)
+        self._overwrite(loaded.store, loaded.writes, loaded.counts)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Give what a checkpoint needs to resume the average exactly. Save it beside the model's and the optimizer's.
 
         It holds nothing of the live model, and its keys are not the model's. For weights that a model can load, use
-        `weights()`. As with any module, the tensors may be the average's own memory, which later updates change.
+        `weights()`. As with any module, the tensors are the average's own memory, counters included, so clone them
+        to keep this moment.
 
         Examples:
             >>> from emapytree import EMAPytree
@@ -219,9 +230,16 @@ class Average(nn.Module, SkippedByWalk):
             A flat dict of tensors. Each stored leaf is under `average/<path>`, with slashes for the path's dots. The
                 other keys are `format_version`, `settings`, and counters such as `step` and `initted`. Of a sharded
                 model it has this rank's shards.
+
+        Raises:
+            RuntimeError: It is called inside `swapped()`, where a checkpoint of the model would lack the raw weights.
         """
-        # This method is here for its docstring. torch's own calls `_save_to_state_dict`, which does the work.
+        self._refuse_checkpoint_in_swap()
         return super().state_dict(*args, **kwargs)
+
+    def _refuse_checkpoint_in_swap(self) -> None:
+        if swap.OPEN:
+            swap.refuse_checkpoint_inside(self._read()[0])
 
     def check_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Raise what `load_state_dict` would, and load nothing. Use it to load several things all or not at all.
@@ -262,9 +280,9 @@ class Average(nn.Module, SkippedByWalk):
             >>> import tempfile
             >>> from emapytree import EMAPytree
             >>> model = torch.nn.Linear(4, 1)
-            >>> ema = EMAPytree(model, schedule="auto")
+            >>> ema = EMAPytree(model)
             >>> ema.update()
-            >>> resumed = EMAPytree(model, schedule="auto")
+            >>> resumed = EMAPytree(model)
             >>> with tempfile.TemporaryDirectory() as folder:
             ...     ema.save(f"{folder}/ema.safetensors")
             ...     resumed.load(f"{folder}/ema.safetensors")
@@ -282,7 +300,7 @@ class Average(nn.Module, SkippedByWalk):
         """
         target = files.local_path(path)
         state = self._state()
-        groups = sharding.process_groups(slot.spec.sharding for slot in self._engine.store.slots)
+        groups = sharding.process_groups(slot.spec.sharding for slot in self._store.slots)
         if write is None:
             write = sharding.is_first_rank(groups)
         writes = arguments.flag("write", write)
@@ -296,8 +314,7 @@ class Average(nn.Module, SkippedByWalk):
             if writes:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 if compares_with_other_ranks:
-                    walk = self._engine.walk_if_possible()
-                    roles.claim_file(target, int(state["step"]), tensors, walk, self._engine.store)
+                    roles.claim_file(target, int(state["step"]), tensors, *self._read())
                 files.write(target, tensors, self._file_metadata())
         except Exception:
             sharding.any_rank(True, groups)  # The other ranks are waiting below to hear how the write went.
@@ -308,7 +325,7 @@ class Average(nn.Module, SkippedByWalk):
     def _file_metadata(self) -> dict[str, str] | None:
         """A tied leaf is saved once. This has its other paths, which `checkpoints.extract` needs to restore them."""
         tied = {}
-        for slot in self._engine.store.slots:
+        for slot in self._store.slots:
             for path in slot.paths[1:]:
                 tied[path] = slot.paths[0]
         if not tied:
@@ -326,12 +343,58 @@ class Average(nn.Module, SkippedByWalk):
         """
         self.load_state_dict(files.read(files.local_path(path)))
 
+    # Pickling and copying.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data and public classes only, so that no later release need know the private names of this one."""
+        self._refuse_checkpoint_in_swap()
+        return self._fields()
+
+    def _fields(self) -> dict[str, Any]:
+        self._take_in()
+        store, view = self._store, self._view
+        options = ("rules", "trainable_only", "dtype", "device", "copies", "shared", "frozen", "thawed", "numbers")
+        data = {
+            "store": {option: getattr(store, option) for option in options},
+            "slots": [(slot.paths, slot.rule, _upgrade.plain_spec(slot.spec), slot.tensors) for slot in store.slots],
+            "counts": self._counts()._asdict(),
+            "supplied": (view.tree, view.coerce_dtype) if isinstance(view, SuppliedView) else None,
+        }
+        return {field: value for field, value in vars(self).items() if field not in _UNPICKLED} | {"_data": data}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        # The live tree is not walked here: an average inside its own model is unpickled before that model is whole.
+        fields = dict(_upgrade.average_fields(saved))
+        data = fields.pop("_data")
+        vars(self).update(fields)
+        slots = []
+        for paths, rule, (shape, dtype, device, layout), tensors in data["slots"]:
+            slots.append(
+                Slot(paths, rule, leaves.Spec(shape, dtype, device, layout and sharding.Sharding(*layout)), tensors)
+            )
+        counts = Counts(**data["counts"])
+        if counts.mean_step is None:  # Earlier releases did not track that of a regular run.
+            counts = counts._replace(mean_step=self._timing().mean_step(counts.step))
+        self._start(Store(**data["store"], slots=slots), counts, data["supplied"] and SuppliedView(*data["supplied"]))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "AverageModule":
+        """Copy the live tree too. Left to `deepcopy`, a patched `forward` would go on running the original."""
+        walk, _ = self._read()
+        # If the caller's deepcopy has reached the model first, that copy is the caller's, and may be unfinished.
+        copies_the_model = not any(id(root) in memo for root in walk.roots)
+        new = memo[id(self)] = type(self).__new__(type(self))
+        new.__setstate__(copy.deepcopy(self._fields(), memo))
+        if copies_the_model and walk.roots:
+            copies = [memo[id(root)] for root in walk.roots]
+            clone.finish_deep_copy(walk, copies, memo, "To keep the average as it is, use ema.weights().")
+        return new
+
     # What a parent module, and torch's tools, call.
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Add the state to what `state_dict()` is collecting, here or in a parent."""
         state = self._state()
-        if destination and isinstance(self._engine.store, SuppliedStore):
+        if destination and isinstance(self._view, SuppliedView):
             # The parent may have saved the supplied model too, and safetensors refuses tensors that share memory.
             saved = {leaves.identity(value) for value in destination.values() if isinstance(value, Tensor)}
             for key, value in state.items():
@@ -381,41 +444,32 @@ class Average(nn.Module, SkippedByWalk):
         # torch.distributed.checkpoint resolves each key of a state dict as an attribute.
         if attribute.startswith("average") and "/" in attribute:
             index, path = checkpoint.parse(attribute)
-            slot = self._engine.store.by_path.get(path)
+            slot = self._store.by_path.get(path)
             if slot is not None:
-                self._engine.runner.wait()
+                self._background.wait()
                 return slot.exported(index)
         elif attribute in self._metadata_keys:
             return self._state()[attribute]
-
-        # Python also comes here after a descriptor has raised AttributeError, and drops that error. Asking the
-        # descriptor again brings back its message, which says more than torch's.
-        setting = getattr(type(self), attribute, None)
-        if isinstance(setting, _settings.ScheduleField):
-            return setting.__get__(self)
         return super().__getattr__(attribute)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Average":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "AverageModule":
         """Every move and cast comes through here. The average follows a move and `share_memory()`, but no cast."""
-        engine = self._engine
-        with engine.rewriting(None) as store:
-            _repeat_move(fn, store)
-        if engine.has_view():
-            # Planning now makes the view let go of the memory that the model has left. If the tree no longer fits,
-            # the next update says why.
-            with contextlib.suppress(TypeError, ValueError, RuntimeError):
-                engine.current_plan(engine.live)
+        self._take_in()
+        self._drop_plan()
+        for device in {slot.tensors[0].device for slot in self._store.slots}:
+            sample = fn(torch.empty(1, device=device))  # The function may also cast, so it is only tried on this.
+            if sample.device != device and self._store.device is None:
+                self._move_to(sample.device)
+            elif sample.is_cpu and sample.is_shared():
+                for slot in self._store.slots:
+                    for tensor in slot.tensors:
+                        tensor.share_memory_()
+        if self._view is not None:
+            self._read()  # This makes the view let go of the memory that the model and the store have left.
         return self
 
-
-def _repeat_move(convert: Callable[[Tensor], Tensor], store: Store) -> None:
-    """Put the store where `convert` puts tensors. It may also cast, so it is only tried on a sample."""
-    for device in {slot.tensors[0].device for slot in store.slots}:
-        sample = convert(torch.empty(1, device=device))
-        if sample.device != device:
-            store.move(sample.device)
-            return
-        if sample.is_cpu and sample.is_shared():
-            for slot in store.slots:
-                for tensor in slot.tensors:
-                    tensor.share_memory_()
+    def _move_to(self, device: torch.device) -> None:
+        if isinstance(self._view, SuppliedView):
+            self._view.move(device)
+        else:
+            self._store = self._store.moved_to(device)

@@ -38,6 +38,7 @@ def schedules(named: _Given | Mapping[str, _Given], steps: int) -> Any:
     t = np.arange(1, steps + 1)
     figure, (rate_axes, weight_axes) = pyplot.subplots(1, 2, figsize=(11, 4), layout="constrained")
     for label, given in named.items():
+        label = str(label)
         schedule = _checked(given)
         rate_axes.plot(t, _profiles.rates(schedule, steps), label=label)
         weights = np.diff(_profiles.cumulative(schedule, steps))

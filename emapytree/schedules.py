@@ -473,6 +473,11 @@ def _rate(schedule: Any, t: Any, n: Any, u: Any, xp: Any = _FLOATS) -> Any:
     return 1 - decay
 
 
+def _comes_to_rest(schedule: Any) -> bool:
+    """Whether a schedule rises to a decay of 1, so that its last updates are meant to change next to nothing."""
+    return isinstance(schedule, Cosine | Linear) and schedule.end == 1
+
+
 def _warn_of_float32(rate: float, remedy: str) -> None:
     warn(
         f"a decay of {1 - rate:.12g} is more than float32 can resolve, so most of each update is rounded away. "

@@ -95,8 +95,8 @@ def explains_decay(constructor: Callable[_P, None]) -> Callable[_P, None]:
         for name in ("decay", "ema_decay"):
             if name in kwargs:
                 raise TypeError(
-                    f'There is no argument {name!r}. Write schedule="auto" for an average whose length grows with '
-                    f"the run, or schedule={kwargs[name]!r} for that constant decay."
+                    f"There is no argument {name!r}. Leave it out for an average whose length grows with "
+                    f"the run, or write schedule={kwargs[name]!r} for that constant decay."
                 )
         constructor(*args, **kwargs)
 

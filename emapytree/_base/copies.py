@@ -30,6 +30,8 @@ def copier(target: Tensor, source: Tensor) -> Callable[..., Any]:
 
 def copy_all(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source into its target, for lists of any dtypes and devices."""
+    if not targets:
+        return
     if targets[0].is_cpu:
         foreach_copy_(targets, list(sources))
         return

@@ -16,13 +16,19 @@ from torch import Tensor
 # A scheme has at least two letters, unlike a Windows drive. One slash is enough, since `Path` leaves one of two.
 # On Windows, `Path` also turns it into a backslash.
 _URL = re.compile(r"[a-zA-Z][\w+.-]+:[/\\]")
+_ZIP = b"PK\x03\x04"  # How the files of `torch.save` begin.
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """A path as a user gave it, with `~` expanded."""
     if _URL.match(os.fspath(path)):
         raise ValueError(f"{os.fspath(path)!r} is a URL, but only local paths work. Use one, and copy the files.")
-    return Path(path).expanduser()
+    if not os.fspath(path):
+        raise ValueError("A path is empty, as when a variable is not set. For the working folder, pass '.'.")
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:
+        raise ValueError(f"{path} starts with the home folder of no known user. Write the path in full.") from error
 
 
 def read(path: Path) -> dict[str, Tensor]:
@@ -76,9 +82,16 @@ def opened(path: Path, *, mapped: bool = False) -> Any:
     """
     if not path.exists():
         raise FileNotFoundError(f"{path} is missing. Check the path, or restore it.")
+    with path.open("rb") as file:  # For a folder, or a file that may not be read, the system's own error is best.
+        start = file.read(len(_ZIP))
     try:
         return safe_open(path, "pt", backend="mmap" if mapped else "pread")
     except SafetensorError as error:
+        if start == _ZIP:
+            raise ValueError(
+                f"{path} was written by torch.save, and is no safetensors file. Read it with torch.load, and give "
+                f"the average's part of it to load_state_dict."
+            ) from error
         raise _damaged(path, error) from error
 
 

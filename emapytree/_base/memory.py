@@ -25,6 +25,16 @@ def castable(values: Tensor, target: Tensor) -> Tensor:
     return values
 
 
+def checksums(tensors: Iterable[Tensor]) -> Tensor:
+    """The sum of each tensor's bits. Unlike a sum of floats, it does not depend on the order or the threads."""
+    sums = [torch.zeros((), dtype=torch.int64, device="cpu")]
+    for tensor in tensors:
+        real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        integer = getattr(torch, f"int{8 * real.element_size()}")
+        sums.append(plain(real).resolve_neg().view(integer).sum(dtype=integer).long())
+    return torch.stack([each.to(sums[-1].device) for each in sums])
+
+
 # Where one tensor lies.
 
 

@@ -1,7 +1,7 @@
 """The private names of torch that the package uses, so that a new release of torch can break them in only one place.
 
 tests/internals/test_torch_private.py tries each. Two kinds stand elsewhere: those of FSDP and DTensor in
-`_tree/sharding/`, and `Average`'s overrides of `_apply`, `_save_to_state_dict` and `_load_from_state_dict`.
+`_tree/sharding/`, and `AverageModule`'s overrides of `_apply`, `_save_to_state_dict` and `_load_from_state_dict`.
 """
 
 import collections
@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import functools
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from pathlib import Path
@@ -27,11 +26,8 @@ foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
-foreach_sub_ = torch._foreach_sub_
 
 has_storage = torch._C._has_storage
-# Whether the second tensor may be assigned to the first one's `.data`.
-can_set_data = torch._has_compatible_shallow_copy_type
 # `torch.inference_mode(flag)` without its Python frames, in which an interrupt could leave the mode switched on.
 inference_mode: Any = torch._C._InferenceMode
 
@@ -50,6 +46,11 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def ids_of_storages(storages: Iterable[Any]) -> Iterable[int]:
+    """`storage_id`, from the storages themselves."""
+    return map(attrgetter("_cdata"), storages)
+
+
 def form_check(tensors: Iterable[Tensor]) -> Callable[[], bool]:
     """A quick check of whether each tensor still has the dtype, shape and strides that it has now.
 
@@ -60,47 +61,8 @@ def form_check(tensors: Iterable[Tensor]) -> Callable[[], bool]:
     return functools.partial(guards.check, *distinct)
 
 
-# Subclasses of Tensor, and the calls that they intercept.
-
 # In this context, torch treats every subclass of Tensor as a plain one.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
-
-
-def mark_as_parameter(tensor: Tensor, is_parameter: bool | None) -> None:
-    """Have a subclass of Tensor count as an `nn.Parameter`. False changes nothing, and None takes the mark off."""
-    if is_parameter is None:
-        vars(tensor).pop("_is_param", None)
-    elif is_parameter:
-        vars(tensor)["_is_param"] = True
-
-
-def is_parameter(tensor: Tensor) -> bool:
-    """`isinstance(tensor, nn.Parameter)`, also in compiled code, where `isinstance` does not see that mark."""
-    return isinstance(tensor, nn.Parameter) or getattr(tensor, "_is_param", False)
-
-
-def intercepts_functions(kind: type[Tensor]) -> bool:
-    """Whether a tensor class has a `__torch_function__` or a `__torch_dispatch__` of its own."""
-    if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return True
-    # A classmethod is bound anew for each class, so the functions inside are compared.
-    function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
-    of_tensor = vars(Tensor)["__torch_function__"].__func__
-    of_parameter = torch._C._disabled_torch_function_impl
-    return function not in (of_tensor, of_parameter)
-
-
-def is_asked_by_collective(function: Any) -> bool:
-    """Whether this call, which `__torch_function__` is handling, is a collective's look at one of its tensors.
-
-    A collective shows itself only to the class of its input, and in older releases not at all. But before it writes
-    an output, it asks whether that is complex.
-    """
-    if function is not Tensor.is_complex:
-        return False
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return "torch.distributed.distributed_c10d" in callers
-
 
 # torch.compile and torch.func.
 
@@ -137,39 +99,9 @@ def outside_transforms() -> Iterator[None]:
         yield
 
 
-# Operators.
-
-
-@called_while_tracing
-def declares_writes(function: Any) -> bool:
-    """Whether this is an operator from `torch.ops` whose schema says that it writes an argument."""
-    if isinstance(function, torch._ops.OpOverloadPacket):
-        function = getattr(function, "default", None)
-    return isinstance(function, torch._ops.OpOverload) and function._schema.is_mutable
-
-
-def is_in_checked_graph(function: Any) -> bool:
-    """True for the operators of a compiled graph's first run, which torch watches in a mode that rejects subclasses."""
-    return isinstance(function, torch._ops.OpOverload) and torch._C._len_torch_dispatch_stack() > 0
-
-
-def may_alias(name: str) -> bool:
-    """False if the schemas of the operator with this name say that its results are never views of its arguments."""
-    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
-    out_of_place = [schema for schema in schemas if not schema.is_mutable]
-    if not out_of_place:
-        return True
-    return any(result.alias_info for schema in out_of_place for result in schema.returns)
-
-
 # Pytrees.
 
 PYTREE_NODES = _pytree.SUPPORTED_NODES  # By type, how torch opens each container that is registered with it.
-
-
-def map_instances(kind: type, function: Callable[[Any], Any], values: Any) -> Any:
-    """Nested lists, tuples and dicts, with `function` applied to each object of this class."""
-    return _pytree.tree_map_only(kind, function, values)
 
 
 # Modules.
@@ -177,7 +109,8 @@ def map_instances(kind: type, function: Callable[[Any], Any], values: Any) -> An
 IncompatibleKeys = _IncompatibleKeys  # What `load_state_dict` returns.
 # The attributes of a module that hold its tensors and children.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-MOVES_TENSORS = "_apply"  # The method behind a module's `to()` and `share_memory()`.
+LOADS_TENSORS = "_load_from_state_dict"  # The method that `load_state_dict` calls on each module, parents first.
+NOT_COPIED = frozenset(["_compiled_call_impl"])  # The attribute in which `module.compile()` keeps its function.
 # Where torch.compile, activation checkpointing, FSDP1 and Lightning's Fabric keep the real module.
 WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
 # Where a quantized layer keeps its weights, in an opaque object.
@@ -197,6 +130,12 @@ def non_persistent_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def state_for_copies(module: Any) -> dict[str, Any]:
+    """The attributes that a deep copy of a module gets."""
+    state = module.__getstate__()
+    return state if isinstance(state, dict) else vars(module)
+
+
 def convert_own_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """What `module.to()` does, without going into the children."""
     module._apply(convert, recurse=False)
@@ -208,6 +147,14 @@ def remove_forward_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> 
         for key, hook in list(hooks.items()):
             if unwanted(hook):
                 del hooks[key]
+
+
+def without_state_hooks(attributes: dict[str, Any], unwanted: list[Any]) -> dict[str, Any]:
+    """A module's attributes, less these of the hooks that run after `state_dict` and after `load_state_dict`."""
+    result = dict(attributes)
+    for table in ("_state_dict_hooks", "_load_state_dict_post_hooks"):
+        result[table] = collections.OrderedDict(item for item in attributes[table].items() if item[1] not in unwanted)
+    return result
 
 
 def state_version(module: nn.Module) -> int:

@@ -30,7 +30,7 @@ class Pair(NamedTuple):
     source: Tensor  # The live values, which are only read.
     averaged: bool  # False for a leaf that every update copies, such as a counter.
     position: int = 0  # Where the first element stands in the stream of rounding noise. See rounding.py.
-    mirror: Tensor | None = None  # A cast copy of the first target, on its device. See mirrors.py.
+    mirror: Tensor | None = None  # A cast copy of the first target. See mirrors.py.
 
     def with_source(self, source: Tensor) -> "Pair":
         return Pair(self.targets, source, self.averaged, self.position, self.mirror)
@@ -110,7 +110,7 @@ def has_flat_mirror(pair: Pair) -> bool:
     """Whether the pair has a mirror that a fused kernel can treat as a second array like the source."""
     if pair.mirror is None or pair.mirror.dtype != pair.source.dtype:
         return False
-    return is_flat(pair.with_source(pair.mirror))
+    return pair.mirror.device == pair.source.device and is_flat(pair.with_source(pair.mirror))
 
 
 def addresses_of(pair: Pair) -> list[int]:

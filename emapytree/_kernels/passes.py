@@ -36,13 +36,14 @@ class Pass:
 
     A pair is known by its *place*, which is its index in `sources`. The sources can be exchanged by `rebind`.
 
+    The kernels keep raw pointers, so the caller must have checked, just before each use, that the pairs' memory is
+    where it was.
+
     The targets may be written in place between updates. The foreach kernel learns of that from their version counters,
     and then looks at them again. It raises those counters itself, which a fused kernel does not.
 
     Attributes:
         skips: Whether live values that are not finite are left out, as `Kernel` lays down.
-        reads_pointers: Whether a kernel may keep raw addresses. The caller must then have checked, just before each
-            use, that the pairs' memory is where it was. Otherwise each source need only keep its form.
     """
 
     def __init__(self, pairs: Sequence[Pair], skips: bool) -> None:
@@ -59,8 +60,6 @@ class Pass:
                 self._staged.append((places, Staged(members, lambda local_pairs: Pass(local_pairs, skips))))
             else:
                 self._groups.append(_group_of(places, pairs[places[0]]))
-        may_fuse = any(group.may_fuse for group in self._groups)
-        self.reads_pointers: bool = may_fuse or any(inner.reads_pointers for inner in self._inner_passes())
 
         self._flags: dict[torch.device, Flag] = {}
         self._route: Route | None = None

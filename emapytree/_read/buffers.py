@@ -1,210 +1,141 @@
-"""The view's non-persistent buffers: plain copies that follow the live ones.
+"""The view's non-persistent buffers. They have no average, and are copies that follow the live ones."""
 
-They are constants, settings and caches. No checkpoint has them, so they have no average.
-"""
-
-from collections.abc import Mapping
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._base import memory, torch_private
-from .._base.copies import copy_all
-from .._base.memory import plain
-from .._store.store import Store, group
+from .._base import copies, torch_private
 from .._tree import leaves
+from .._tree.walk import Walk, owner_prefix
 from .casts import is_cast_of
-from .link import Change, Form, is_same
-
-# torch counts the writes to a tensor, except those through `.data`. Finding those takes a pass over the values. A read
-# makes it for a buffer of up to so many elements. An update does for all, unless they pass this share of the average.
-_SMALL = 4096
-_SHARE_OF_AVERAGE = 1 / 16
-
-
-def can_follow(buffer: Any) -> bool:
-    """Any other buffer, such as a sparse one, is copied once."""
-    is_dense = isinstance(buffer, Tensor) and memory.is_dense(buffer)
-    return is_dense and not buffer.is_meta and memory.is_backed(buffer)
-
-
-class _Buffer:
-    """A copy of one live buffer, the `source`. It is written through `memory`, so torch counts only others' writes."""
-
-    def __init__(self, paths: list[str], live: Tensor, form: Form) -> None:
-        self.paths = paths
-        self.source = plain(live)
-        self.live_form = form  # The user may have cast the view since.
-        self.leaf = live  # For its class, until the next line.
-        self.renew(*form)
-
-    @torch.inference_mode(False)
-    def renew(self, dtype: torch.dtype, device: torch.device) -> None:
-        """Make a new leaf."""
-        self.memory = self.source.to(device, dtype, copy=True)
-        self.leaf = leaves.like(self.leaf, self.memory.data)
-        self._note_copy()
-
-    @torch.inference_mode(False)
-    def copy_from_source(self) -> None:
-        if self.memory.shape == self.source.shape:
-            self.memory.copy_(self.source)
-        else:
-            self.memory = self.source.to(self.memory, copy=True)
-            self.leaf.data = self.memory
-        self._note_copy()
-
-    def following(self, paths: list[str], live: Tensor) -> "_Buffer":
-        """A copy of another live tensor. It is a new one if paths were tied or untied, as by dynamic rotary scaling."""
-        if paths != self.paths:
-            other = _Buffer(paths, live, self.live_form)
-            other.renew(self.memory.dtype, self.memory.device)
-            return other
-        self.source = plain(live)
-        self.copy_from_source()
-        return self
-
-    def _note_copy(self) -> None:
-        self._source_version = _version(self.source)
-        self._leaf_version = _version(self.leaf)
-        # On an accelerator, a comparison would have to wait for the device.
-        is_compared = self.source.is_cpu and self.source.numel() <= _SMALL
-        self._last_values = self.source.clone() if is_compared else None
-
-    def was_source_written(self) -> bool:
-        return _version(self.source) != self._source_version
-
-    def has_source_changed(self) -> bool:
-        if self.was_source_written():
-            return True
-        return self._last_values is not None and not torch.equal(self.source, self._last_values)
-
-    def was_leaf_written(self) -> bool:
-        """Whether the view's own forward, or its user, has written to the leaf."""
-        return _version(self.leaf) != self._leaf_version
-
-
-def _version(tensor: Tensor) -> int:
-    """torch keeps no count for a tensor that was made in inference mode."""
-    return 0 if tensor.is_inference() else torch_private.version(tensor)
 
 
 class Buffers:
-    """A copy of each distinct buffer. It has the live values after each update, and each read that finds them changed.
+    """Pairs each non-persistent buffer of a live tree with that of a copy.
 
-    So what the view writes to one lasts until then. If the view puts another tensor in its place, as a growing cache
-    does, that stays until the live module does the same.
+    A buffer follows when the live one changes. torch does not count a write through `.data`, so an update also copies
+    those that the view has not written itself. What the view has written, such as a longer cache, is otherwise kept.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._all: list[_Buffer] = []
-        # The modules of both trees by prefix, which the view keeps current.
-        self.live_modules: dict[str, nn.Module] = {}
-        self.own_modules: dict[str, nn.Module] = {}
-        self._sort()
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[nn.Module, nn.Module, str], _Buffer] = {}  # By the two modules and the key there.
 
     def __bool__(self) -> bool:
-        return bool(self._all)
+        return bool(self._buffers)
 
-    def leaves(self) -> dict[str, Tensor]:
-        return {path: buffer.leaf for buffer in self._all for path in buffer.paths}
+    def pair(self, live: Walk, own: Walk, paths: list[str]) -> None:
+        """Follow the live buffers at these paths from now on. What is known of those already followed is kept."""
+        live_modules, own_modules = dict(live.modules), dict(own.modules)
+        uses = Counter(map(id, own.non_persistent.values()))
+        found = {}
+        for path in paths:
+            prefix = owner_prefix(path)
+            if prefix in own_modules:
+                place = (live_modules[prefix], own_modules[prefix], path.removeprefix(prefix))
+                is_tied = uses[id(own.non_persistent.get(path))] > 1
+                found[place] = self._buffers.get(place) or _Buffer(path, *place, is_tied)
+        self._buffers = found
 
-    def _sort(self) -> None:
-        """Choose the buffers that each update copies, whether or not torch has counted a write."""
-        chosen = {buffer for buffer in self._all if buffer.memory.device == buffer.source.device}
-        large = {buffer for buffer in chosen if buffer.memory.numel() > _SMALL}
-        if large:
-            affordable = _SHARE_OF_AVERAGE * sum(slot.tensors[0].nbytes for slot in self._store.slots)
-            if sum(buffer.memory.nbytes for buffer in large) > affordable:
-                chosen -= large
-        self._always_copied = [buffer for buffer in self._all if buffer in chosen or buffer.source.is_inference()]
+    def have_changed(self) -> bool:
+        return any(map(_Buffer.has_changed, self._buffers.values()))
 
-    # Following the live tree.
+    def follow_changes(self) -> None:
+        """Copy each buffer that has changed in the live tree, or that a cast of the view has rounded."""
+        for buffer in self._buffers.values():
+            if buffer.has_changed():
+                buffer.follow()
 
-    def follow(self, live: Mapping[str, Tensor]) -> Change:
-        """Have a copy of each of these live buffers, for which `can_follow` holds."""
-        old = {path: buffer for buffer in self._all for path in buffer.paths}
-        self._all = []
-        change = Change.NONE
-        for paths in group(live, lambda path: id(live[path])):
-            tensor = live[paths[0]]
-            buffer = old.get(paths[0])
-            form = tensor.dtype, self._store.other_device() or tensor.device
-            is_new = any(path not in old for path in paths)
-            if buffer is None or is_new or buffer.live_form != form or buffer.source.dim() != tensor.dim():
-                buffer = _Buffer(paths, tensor, form)
-                change = Change.REMADE
-            elif buffer.paths != paths or not is_same(plain(tensor), buffer.source):
-                buffer = buffer.following(paths, tensor)
-                self._put_in_place(buffer)
-                # A cache that a module made anew comes with the numbers that describe it, like its length and scale.
-                self._take_numbers(buffer, (int, float))
-                change = max(change, Change.REBOUND)
-            self._all.append(buffer)
-        self._sort()
-        return change
+    def written_paths(self) -> set[str]:
+        return {buffer.path for buffer in self._buffers.values() if not buffer.is_unwritten()}
 
-    def copy_changed(self) -> bool:
-        """Before a read: copy the buffers that have changed in the live tree. True if there was one."""
-        changed = [buffer for buffer in self._all if buffer.has_source_changed()]
-        for buffer in changed:
-            self._overwrite(buffer)
-        return bool(changed)
-
-    def copy_all(self) -> None:
-        """At an update: give every buffer the live values."""
-        for buffer in self._all:
-            if buffer.was_source_written() or buffer.was_leaf_written():
-                self._overwrite(buffer)
-        if chosen := self._always_copied:
-            with torch_private.inference_mode(True):
-                copy_all([buffer.memory for buffer in chosen], [buffer.source for buffer in chosen])
-
-    def _overwrite(self, buffer: _Buffer) -> None:
-        if buffer.was_leaf_written():
-            # The view has filled its own cache, and its count of what is filled would belie the live values.
-            self._take_numbers(buffer, (int,))
-        buffer.copy_from_source()
-
-    def _take_numbers(self, buffer: _Buffer, kinds: tuple[type, ...]) -> None:
-        """Give the buffer's modules in the view the live ones' scalar tensors, and their attributes of these types."""
-        for prefix, _ in map(_split, buffer.paths):
-            if prefix in self.own_modules:
-                attributes = vars(self.live_modules[prefix]).items()
-                numbers = {key: value for key, value in attributes if type(value) in kinds}
-                numbers |= {key: value.clone() for key, value in attributes if _is_scalar_tensor(value)}
-                vars(self.own_modules[prefix]).update(numbers)
-
-    # Following what the user does to them.
-
-    def take_casts(self, found: Mapping[str, Any]) -> None:
-        """Go on following each buffer that was only cast or moved, in its new form. `found` is the view's, now."""
-        for buffer in self._all:
-            leaf: Any = found.get(buffer.paths[0])
-            if not can_follow(leaf):
-                continue
-            if leaf is buffer.leaf and is_same(plain(leaf), buffer.memory):
-                continue
-            if is_cast_of(plain(leaf), buffer.memory):
-                buffer.renew(leaf.dtype, leaf.device)
-                self._put_in_place(buffer)
-            elif leaf is buffer.leaf:  # It was given other memory, so it is the view's own from now on.
-                buffer.renew(buffer.memory.dtype, buffer.memory.device)
-        self._sort()
-
-    def _put_in_place(self, buffer: _Buffer) -> None:
-        for prefix, key in map(_split, buffer.paths):
-            if prefix in self.own_modules:
-                torch_private.module_tables(self.own_modules[prefix])[1][key] = buffer.leaf
+    def copy_unwritten(self) -> None:
+        """Copy each buffer that the view has left alone."""
+        unwritten = [buffer for buffer in self._buffers.values() if buffer.is_unwritten()]
+        pairs = {id(buffer.target): (buffer.target, buffer.source()) for buffer in unwritten}  # Once, if tied.
+        if not pairs:
+            return
+        targets, sources = zip(*pairs.values())
+        with torch_private.inference_mode(True):
+            copies.copy_all(list(targets), sources)
+        for buffer in unwritten:
+            buffer.note_copy()
 
 
-def _split(path: str) -> tuple[str, str]:
-    """A buffer's path as its module's prefix and its own name."""
-    prefix, dot, key = path.rpartition(".")
-    return prefix + dot, key
+class _Buffer:
+    """One buffer of the view, the *target*, and what it and its live *source* were at the last copy."""
+
+    def __init__(self, path: str, live: nn.Module, own: nn.Module, key: str, is_tied: bool) -> None:
+        _, self._live_table, _ = torch_private.module_tables(live)
+        _, self._own_table, _ = torch_private.module_tables(own)
+        self._own_names = torch_private.non_persistent_names(own)
+        self.path = path
+        self._key = key
+        self._is_tied = is_tied
+        self.target: Any = _entry(self._own_table, key)
+        self._source_stamp = _stamp(self.source() if self.target is not None else None)
+        self.note_copy()
+
+    def source(self) -> Any:
+        return _entry(self._live_table, self._key)
+
+    def note_copy(self) -> None:
+        self._target_stamp = _stamp(self.target)
+
+    def _shown(self) -> Any:
+        return _entry(self._own_table, self._key)
+
+    def has_changed(self) -> bool:
+        return _stamp(self.source()) != self._source_stamp or self._shown() is not self.target
+
+    def is_unwritten(self) -> bool:
+        """Whether the target is still what was copied into it, and can take the source's values."""
+        source, target = self.source(), self.target
+        if self._shown() is not target and self._was_cast():
+            target = self.target = self._shown()
+            self.note_copy()
+        is_as_copied = self._shown() is target and _stamp(target) == self._target_stamp
+        return is_as_copied and _has_values(source) and _has_values(target) and source.shape == target.shape
+
+    def _was_cast(self) -> bool:
+        """Whether another tensor stands in the target's place only because the view was cast or moved."""
+        shown = self._shown()
+        is_as_copied = _stamp(self.target) == self._target_stamp
+        return is_as_copied and _has_values(shown) and _has_values(self.target) and is_cast_of(shown, self.target)
+
+    @torch.inference_mode(False)
+    def follow(self) -> None:
+        source, shown = self.source(), self._shown()
+        old_stamp, self._source_stamp = self._source_stamp, _stamp(source)
+        is_due = old_stamp != self._source_stamp or self._was_cast()
+        self.target = shown
+        if not is_due or not _has_values(source):
+            return  # The view has put a tensor of its own there.
+
+        # The view keeps the dtype and the device that it has, unless the live model was cast or moved.
+        was_live_cast = old_stamp is None or old_stamp[:2] != (source.dtype, source.device)
+        like = source if was_live_cast or not _has_values(shown) else shown
+        if like is shown and shown.shape == source.shape and not self._is_tied:
+            leaves.write(self._key, shown, source)
+        else:
+            self.target = self._own_table[self._key] = source.detach().to(like.device, like.dtype, copy=True)
+            self._own_names.add(self._key)
+        self.note_copy()
 
 
-def _is_scalar_tensor(value: Any) -> bool:
-    return type(value) is Tensor and not value.dim() and not value.requires_grad
+def _entry(table: Any, key: str) -> Any:
+    return table[key] if key in table else None  # noqa: SIM401  TorchScript's tables have no `get`.
+
+
+def _has_values(buffer: Any) -> bool:
+    """Any other buffer, such as a sparse one, is copied once."""
+    return leaves.is_inspectable(buffer) and not buffer.is_meta
+
+
+def _stamp(buffer: Any) -> tuple[Any, ...] | None:
+    """Changes when a tensor is replaced, cast, moved or written, other than through `.data`."""
+    if type(buffer) is not Tensor or buffer.layout != torch.strided:
+        return None
+    version = 0 if buffer.is_inference() else torch_private.version(buffer)
+    return buffer.dtype, buffer.device, id(buffer), buffer.data_ptr(), version

@@ -1,7 +1,7 @@
 """Copies of a tree's modules that run on other leaves."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._base import torch_private
-from .._base.errors import name
+from .._base.errors import name, warn
 from .._tree.walk import SkippedByWalk, Walk, wrapped_child
 from . import closures, quirks
 from .aliases import Aliases
@@ -21,7 +21,7 @@ _REMEDY = "Evaluate inside `with ema.swapped():`, or pass a second model as ema_
 def clone(walk: Walk, given: Mapping[str, Any]) -> dict[str, nn.Module]:
     """Copy the outermost modules of a tree, less their wrappers, with the given leaves and non-persistent buffers.
 
-    Returns the copies by the prefix of their paths. Each is in its original's mode, and reaches no live leaf.
+    Returns the copies by the prefix of their paths. Each is in its original's mode.
     """
     root_ids = set(map(id, walk.roots))
     roots = {prefix: module for prefix, module in reversed(walk.modules) if id(module) in root_ids}
@@ -32,11 +32,12 @@ def clone(walk: Walk, given: Mapping[str, Any]) -> dict[str, nn.Module]:
     modules = [module for _, module in walk.modules]
     everything = walk.leaves | walk.non_persistent
     tensors = [(leaf, given[path]) for path, leaf in everything.items() if isinstance(leaf, Tensor)]
-    memo = closures.sharing_process_groups(modules)
+    memo = sharing_process_groups(modules)
     memo.update((id(leaf), given[path]) for path, leaf in everything.items())
     for module in modules:
         _leave_out_additions(module, memo)
-    with Aliases(tensors):
+    aliases = Aliases(tensors)
+    with aliases:
         # A wrapper's copy is that of the module inside it. A copy of DDP would start collectives of its own.
         for prefix, module in reversed(walk.modules):
             if inner := wrapped_child(module):
@@ -48,16 +49,35 @@ def clone(walk: Walk, given: Mapping[str, Any]) -> dict[str, nn.Module]:
         is_ordinary = not isinstance(module, torch.jit.ScriptModule) and not wrapped_child(module)
         if is_ordinary and id(module) in memo:
             _tidy(module, memo)
-    closures.redirect(list(copies.values()), [*modules, *(leaf for leaf, _ in tensors)], memo, _REMEDY)
+    closures.Redirection(memo, aliases).finish()
+    _check_functions(list(copies.values()), walk, _REMEDY)
     return copies
 
 
-def finish_deep_copy(walk: Walk, memo: Memo) -> None:
+def sharing_process_groups(modules: Iterable[nn.Module]) -> Memo:
+    """A memo to start a deep copy of these modules with. A process group cannot be copied, and need not be."""
+    attributes = (value for module in modules for value in vars(module).values())
+    return {id(group): group for group in torch_private.process_groups(attributes)}
+
+
+def finish_deep_copy(walk: Walk, copies: list[nn.Module], memo: Memo, remedy: str) -> None:
     """Have the hooks and patched methods in a plain deep copy of the walked tree run that copy's weights."""
-    modules = [module for _, module in walk.modules if id(module) in memo]
-    tensors = [leaf for leaf in (walk.leaves | walk.non_persistent).values() if isinstance(leaf, Tensor)]
-    copies = [memo[id(module)] for module in modules]
-    closures.redirect_modules(copies, [*modules, *tensors], memo, "To keep the average as it is, use ema.weights().")
+    tensors = [(leaf, memo.get(id(leaf))) for leaf in (walk.leaves | walk.non_persistent).values()]
+    closures.Redirection(memo, Aliases(tensors)).finish()
+    _check_functions(copies, walk, remedy)
+
+
+def _check_functions(copies: list[nn.Module], live: Walk, remedy: str) -> None:
+    if method := closures.method_that_reaches(copies, live):
+        raise RuntimeError(
+            f"The model cannot be copied: what stands for {method} reaches the live model through a global or another "
+            f"object, so a copy would run the raw weights. Let it use `self`. {remedy}"
+        )
+    if holder := closures.function_that_names(copies, live):
+        warn(
+            f"a function in {holder} holds the live weights in a global or a container. If it computes with them, the "
+            f"averaged model runs raw weights there. Let it use the module that it is given, or use ema.swapped()."
+        )
 
 
 def _at(prefix: str) -> str:

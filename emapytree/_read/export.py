@@ -1,7 +1,7 @@
 """Copies of the average: as a flat dict, or as a whole model. Neither needs the live tree to match the store."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -9,21 +9,19 @@ from torch import Tensor, nn
 
 from .._base import memory, torch_private
 from .._base.errors import name, names, warn
-from .._base.memory import plain
-from .._store import defaults
-from .._store.store import Slot, Store
+from .._store import defaults, fitting, moves
+from .._store.store import Store
 from .._tree import leaves, sharding
 from .._tree.walk import Walk
-from . import modes, quirks
+from . import modes, quirks, swap
 from .clone import clone
-from .link import unlinked
-from .protection import Protection, can_protect
+from .targets import Targets
 
 
 @torch.inference_mode(False)
 def weights(walk: Walk, store: Store, dtype: torch.dtype | None, gather: bool) -> dict[str, Tensor]:
     """The average and the shared leaves by path. For a module, it is a state dict with the metadata of one."""
-    unstored = _shared_leaves(walk, store)
+    shared = shared_values(walk, store)
     result = {}
     seen_shared = set()
     # The order is the model's. Averages whose leaves have left the model come last.
@@ -33,8 +31,8 @@ def weights(walk: Walk, store: Store, dtype: torch.dtype | None, gather: bool) -
             tensor = slot.exported()
             live_dtype = slot.spec.dtype
             must_copy = True
-        elif path in unstored:
-            tensor = shared(path, unstored[path])
+        elif path in shared:
+            tensor = shared[path]
             live_dtype = tensor.dtype
             # A frozen backbone is too large to copy. Only its tied names are, as safetensors demands.
             must_copy = id(leaf) in seen_shared or not isinstance(leaf, Tensor)
@@ -42,7 +40,7 @@ def weights(walk: Walk, store: Store, dtype: torch.dtype | None, gather: bool) -
         else:
             continue
         cast = tensor.to(_dtype_for(leaf, live_dtype, asked=dtype), copy=must_copy)
-        tensor = sharding.like(tensor, cast)
+        tensor = sharding.like(tensor, cast.contiguous() if cast.layout == torch.strided else cast)
         result[path] = sharding.full(tensor) if gather else tensor
     result.update(_extra_state(walk))
     if not isinstance(walk.tree, nn.Module):
@@ -60,42 +58,6 @@ def _dtype_for(leaf: Any, live_dtype: torch.dtype, asked: torch.dtype | None) ->
     return live_dtype
 
 
-def shared(path: str, leaf: Any) -> Tensor:
-    """A shared leaf as a file needs it: detached, unprotected and, if it is an ordinary tensor, contiguous."""
-    _check_has_values(path, leaf)
-    if leaves.is_inspectable(leaf):
-        return sharding.like(leaf, plain(leaf).contiguous())
-    if isinstance(leaf, Tensor):
-        return leaf.detach()
-    return leaves.as_tensor(path, leaf).detach()
-
-
-def shared_values(walk: Walk, store: Store) -> dict[str, Tensor]:
-    """The live values of the shared leaves, which make another tree complete."""
-    found = _shared_leaves(walk, store)
-    for path, leaf in found.items():
-        _check_has_values(path, leaf)
-    return {path: leaves.as_tensor(path, leaf) for path, leaf in found.items()}
-
-
-def _shared_leaves(walk: Walk, store: Store) -> dict[str, Any]:
-    """The shared arrays as they are in training, wherever they are kept and whatever is merged into them now."""
-    if not store.shared:
-        return {}
-    found = walk.leaves | quirks.offloaded_values(walk) | unmerged_values(walk, store)
-    return {path: leaf for path, leaf in found.items() if path in store.shared and leaves.is_array(leaf)}
-
-
-def _check_has_values(path: str, leaf: Any) -> None:
-    if not isinstance(leaf, Tensor):
-        return
-    if leaf.is_meta or (memory.is_dense(leaf) and not memory.is_backed(leaf)):
-        raise ValueError(
-            f"{name(path)} is shared with the live tree, where it has no values now: it is on the meta device, or its "
-            f"memory was freed. Load it first, or save the averaged leaves alone with ema.save()."
-        )
-
-
 def _extra_state(walk: Walk) -> dict[str, Any]:
     """What modules save through `get_extra_state`. It is not averaged, but a strict load needs it."""
     return {
@@ -105,118 +67,131 @@ def _extra_state(walk: Walk) -> dict[str, Any]:
     }
 
 
+def shared_values(walk: Walk, store: Store) -> dict[str, Tensor]:
+    """By path, the shared arrays as they are in training, wherever Accelerate keeps them."""
+    if not store.shared:
+        return {}
+    modes.refuse_if_merged(modes.merged_by_hand(modes.adapters(walk)), "read the average")
+    values = {}
+    for path, leaf in (walk.leaves | quirks.offloaded_values(walk) | unaltered_values(walk, store)).items():
+        if path not in store.shared or not leaves.is_array(leaf):
+            continue
+        tensor = leaf if isinstance(leaf, Tensor) else leaves.as_tensor(path, leaf)
+        if tensor.is_meta or (memory.is_dense(tensor) and not memory.is_backed(tensor)):
+            raise ValueError(
+                f"{name(path)} is shared with the live tree, where it has no values now: it is on the meta device, or "
+                f"its memory was freed. Load it first, or save the averaged leaves alone with ema.save()."
+            )
+        values[path] = sharding.like(tensor, tensor.detach())
+    return values
+
+
+@torch.inference_mode(False)
+def unaltered_values(walk: Walk, store: Store) -> dict[str, Tensor]:
+    """By path, the training values of the shared weights that live layers have altered in eval mode."""
+    reacting = modes.reacting(walk) if store.shared else []
+    paths = modes.self_altered_paths(walk) & store.shared if modes.any_in_eval(reacting) else set()
+    if not paths:
+        return {}
+    # Unmerging rounds, so a swap that averages nothing gives the live model its bits back.
+    targets = Targets(walk.again(), Store({}, shared=paths))
+    with swap.swapped(None, targets, writes=False), modes.in_training_mode(walk, reacting):
+        found = walk.again().leaves
+        return {path: found[path].detach().clone() for path in paths}
+
+
+# A whole model.
+
+
 @torch.inference_mode(False)
 def model(walk: Walk, store: Store, dtype: torch.dtype | None) -> Any:
     """A copy of the walked tree that holds the average, in eval mode, and shares no memory with anything."""
-    if not store.fits(walk):
-        store = _adapted(walk, store)
+    modes.refuse_if_merged(modes.merged_by_hand(modes.adapters(walk)), "export")
     modes.refuse_if_forward_writes(walk, store.shared)
-    sources = _sources(walk, store)
-    tree = _cloned(walk, _new_leaves(walk, store, sources, dtype))
-    own = Walk(tree)
-    copied_modes = modes.Modes(own, modes.reacting(own))
-    merged = modes.merged_by_hand(walk)
-    if copied_modes.any_in_eval or merged:
-        # The copy believes its adapters merged, or holds a cache of the raw weights. Undoing that subtracts what was
-        # never added to its leaves, so they are written once more.
-        copied_modes.to_training()
-        modes.unmerge(own, merged)
-        for path, leaf in Walk(tree).leaves.items():
-            if path in sources and isinstance(leaf, Tensor):
-                leaves.write(path, leaf, sources[path])
-    modes.set_to_eval(own)
+    if _has_changed(walk, store):
+        store = _adapted(walk, store)
+    values = sources(walk, store)
+    given = new_leaves(walk, store, values, dtype, copied=walk.leaves | walk.non_persistent)
+    for path, leaf in walk.leaves.items():
+        if isinstance(leaf, nn.Parameter):
+            given[path].requires_grad_(leaf.requires_grad)
+    roots = clone(walk, given)
+    tree = walk.rebuild(given, lambda prefix, _: roots[prefix], quirks.jax_modules_to_eval)
+    settle(Walk(tree), {path: values[path] for path in modes.self_altered_paths(walk)})
     return tree
 
 
-def _sources(walk: Walk, store: Store) -> dict[str, Tensor]:
-    """By path, the values that an export must have. An unstored leaf that is no ordinary tensor has no entry."""
-    live = walk.leaves | walk.non_persistent | unmerged_values(walk, store)
-    unstored = {path: plain(leaf) for path, leaf in live.items() if leaves.is_inspectable(leaf)}
-    return unstored | {path: slot.tensors[0] for path, slot in store.by_path.items()}
+def sources(walk: Walk, store: Store) -> dict[str, Tensor]:
+    """By path, the values that a copy must show. An unstored leaf that does not show its memory has no entry."""
+    found = {}
+    for path, leaf in (walk.leaves | walk.non_persistent | unaltered_values(walk, store)).items():
+        if path in store.by_path:
+            found[path] = store.by_path[path].tensors[0]
+        elif leaves.has_memory(leaf) or (leaves.is_inspectable(leaf) and leaf.is_meta):
+            found[path] = leaves.as_tensor(path, leaf).detach()
+    return found
 
 
-def _new_leaves(walk: Walk, store: Store, sources: Mapping[str, Tensor], dtype: torch.dtype | None) -> dict[str, Any]:
-    """A new leaf for each path, on the store's device. Tied ones stay tied."""
+def new_leaves(
+    walk: Walk, store: Store, values: Mapping[str, Tensor], dtype: torch.dtype | None, copied: Collection[str]
+) -> dict[str, Any]:
+    """For each path, a leaf of the live one's kind that needs no gradient, on the store's device. Ties are kept.
+
+    A leaf stands on the memory of its values, unless it needs a cast or its path is among the `copied`.
+    """
     never_cast = quirks.float32_buffers(walk)
     made: dict[int, Any] = {}  # By the id of what tied paths have in common: their slot, or else their leaf.
     result = {}
     for path, leaf in (walk.leaves | walk.non_persistent).items():
         slot = store.by_path.get(path)
         key = id(slot or leaf)
-        if key not in made:
-            asked = None if path in never_cast else dtype
-            made[key] = _new_leaf(leaf, slot, sources.get(path), asked, store)
+        source = values.get(path)
+        if key not in made and source is None:  # Only its own class knows how to copy it.
+            made[key] = copy.deepcopy(leaf) if path in copied else leaf
+        elif key not in made and source is not None:
+            device = None if slot or source.is_meta else store.other_device()
+            wanted = _dtype_for(leaf, slot.spec.dtype if slot else source.dtype, None if path in never_cast else dtype)
+            # With `.data`, the new leaf counts its writes apart from its source.
+            made[key] = leaves.like(leaf, source.to(device, wanted, copy=path in copied).data)
         result[path] = made[key]
     return result
 
 
-def _new_leaf(leaf: Any, slot: Slot | None, source: Tensor | None, asked: torch.dtype | None, store: Store) -> Any:
-    """A leaf of the same kind as the live one, with a copy of the values of `source`."""
-    if source is None:  # It is no ordinary tensor, and only its own class knows how to copy it.
-        return copy.deepcopy(leaf)
-    device = source.device if slot or source.is_meta else store.other_device()
-    live_dtype = slot.spec.dtype if slot else leaf.dtype
-    new = leaves.like(leaf, source.to(device, _dtype_for(leaf, live_dtype, asked), copy=True))
-    if isinstance(leaf, nn.Parameter):
-        new.requires_grad_(leaf.requires_grad)
-    return new
+def settle(copied: Walk, unaltered: Mapping[str, Tensor]) -> None:
+    """Put a new copy in eval mode, with nothing merged or cached from the raw weights.
+
+    It has the live layers' modes and flags. If it believes its adapters merged, it takes out what was never added to
+    its leaves, so those that layers alter are written once more.
+    """
+    modes.Modes(copied, modes.reacting(copied)).to_training()
+    found = copied.again().leaves if unaltered else {}
+    for path, values in unaltered.items():
+        leaves.write(path, found[path], values)
+    modes.set_to_eval(copied)
+
+
+def _has_changed(walk: Walk, store: Store) -> bool:
+    """A leaf that has lost its values is no change, since an export needs only its average."""
+    if store.difference(walk) or not store.numbers.isdisjoint(walk.leaves):
+        return True
+    readable = [path for path in store.by_path if leaves.has_values(path, walk.leaves.get(path))]
+    return any(leaves.describe(path, walk.leaves[path]).shape != store.by_path[path].spec.shape for path in readable)
 
 
 def _adapted(walk: Walk, store: Store) -> Store:
-    """A copy of the store that fits a tree which has changed. A warning says what that has cost."""
-    started, lost = store.changes(walk)
-    lost = [path for path in lost if path not in walk.leaves]
-    averages = sum(slot.rule == "average" for slot in store.slots)
-    if lost and len(lost) == averages:
+    """A store for a tree that has changed, with a warning of the leaves that have no average."""
+    earlier = moves.predecessors(store, walk)
+    with_a_place = set(earlier.values())
+    if gone := [slot.paths[0] for slot in store.slots if slot.rule == "average" and slot not in with_a_place]:
         raise ValueError(
-            f"{names(lost)} have left the model, as after merge_and_unload(), so none of the average has a place in "
-            f"it. Load ema.weights() into a model built as this one was. Next time, change ema.export() instead."
+            f"{names(gone)} have left the model, as after merge_and_unload(), so an export would lack their averages. "
+            f"Load ema.weights() into a model built as this one was. If they are meant to go, call ema.adapt() first."
         )
-    store = store.adapted_copy(walk)
-    notes = []
-    if new := [path for path in started if path in store.by_path]:
-        notes.append(f"{names(new)} are new or resized, so what has no average yet is exported with its live values.")
-    if lost:
-        notes.append(f"{names(lost)} have left the model, so the export lacks their averages. ema.weights() has them.")
-    if notes:
-        warn(" ".join(notes))
-    return store
-
-
-def _cloned(walk: Walk, given: Mapping[str, Any]) -> Any:
-    roots = clone(walk, given)
-    return walk.rebuild(given, lambda prefix, _: roots[prefix], quirks.jax_modules_to_eval)
-
-
-@torch.inference_mode(False)
-def unmerged_values(walk: Walk, store: Store) -> dict[str, Tensor]:
-    """The training values of the shared leaves into which live layers have merged something.
-
-    They are found by unmerging a copy of the model, which borrows the live weights under protection.
-    """
-    if not store.shared:
-        return {}
-    merged = modes.merged_by_hand(walk)
-    live_modes = modes.Modes(walk, modes.reacting(walk))
-    live_modes.refuse_if_rewritten()
-    if not merged and not live_modes.any_in_eval:
-        return {}
-    everything = walk.leaves | walk.non_persistent
-    # These three are by the id of the live leaf, so that tied leaves stay tied in the copy.
-    distinct = {id(leaf): (path, leaf) for path, leaf in everything.items()}
-    borrowed = {key: unlinked(leaf, is_saved=path in walk.leaves) for key, (path, leaf) in distinct.items()}
-    protections = {key: Protection(alias) for key, alias in borrowed.items() if can_protect(alias)}
-    try:
-        tree = _cloned(walk, {path: borrowed[id(leaf)] for path, leaf in everything.items()})
-    except RuntimeError:  # A model that cannot be copied is read as it stands.
-        return {}
-    own = Walk(tree)
-    modes.Modes(own, modes.reacting(own)).to_training()
-    modes.unmerge(own, merged)
-    result = {}
-    for path, leaf in Walk(tree).leaves.items():
-        protection = protections.get(id(everything.get(path)))
-        was_written = protection is not None and not protection.covers(leaf)
-        if was_written and path in store.shared:
-            result[path] = plain(leaf)
-    return result
+    new = fitting.fitted(store, walk)
+    averaged = [path for path, slot in new.by_path.items() if slot.rule == "average"]
+    started = [
+        path for path in averaged if path not in earlier or earlier[path].spec.shape != new.by_path[path].spec.shape
+    ]
+    if started:
+        warn(f"{names(started)} are new or resized, so what has no average is exported with its live values.")
+    return new

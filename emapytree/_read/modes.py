@@ -1,16 +1,17 @@
 """Layers that act when their mode changes: they merge an adapter into a weight, or cache a function of their weights.
 
-Their weights are changed only in training mode, where nothing is merged or cached, and then the mode is put back.
+One rule serves them all. Weights are written only in training mode, where nothing is merged or cached.
 """
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._base.errors import names
-from .._tree.walk import Walk
+from .._tree.walk import Walk, owner_prefix
 from . import quirks
 
 
@@ -72,91 +73,114 @@ class Modes:
         for module in self._rewritten:
             quirks.mark_as_rewritten(module)
 
-    def refuse_if_rewritten(self) -> None:
-        """For a tree with shared leaves. They may be quantized, and then no layer can undo what it did to them."""
-        if self._rewritten:
-            raise RuntimeError(
-                "The model has rescaled its weights for inference, the shared ones too, so the average does not fit "
-                "them. Read the average before the model's own evaluation, or drop trainable_only."
-            )
-
     def _switch(self, module: nn.Module, training: bool) -> None:
         if module.training == training:
             return
-        # A layer may draw random numbers when its mode changes, and training must not notice our switching it.
-        with torch.random.fork_rng(devices=[]):
+        with _same_random_numbers():
             if not training and module in self._roots:
                 module.eval()
             else:
                 module.train(training)
 
 
+def _same_random_numbers() -> contextlib.AbstractContextManager[None]:
+    """A layer may draw random numbers when its mode changes, and training must not notice our switching it."""
+    return torch.random.fork_rng(devices=[])
+
+
+def set_mode(module: nn.Module, training: bool) -> None:
+    with _same_random_numbers():
+        module.train(training)
+
+
+@contextlib.contextmanager
+def in_training_mode(walk: Walk, reacting: list[nn.Module]) -> Iterator[None]:
+    """A block in which to write a tree's weights. A layer may replace a leaf on the way in, so walk it inside."""
+    before = Modes(walk, reacting)
+    try:
+        before.to_training()
+        yield
+    finally:
+        before.restore()
+
+
 def set_to_eval(walk: Walk) -> None:
     """Call `eval` on the outermost modules, and leave torch's random numbers alone."""
     for root in walk.roots:
-        try:
-            with torch.random.fork_rng(devices=[]):
-                root.eval()
-        except NotImplementedError:  # A module from torch.export keeps the mode that it was traced in.
+        # A module from torch.export refuses, and keeps the mode that it was traced in.
+        with _same_random_numbers(), contextlib.suppress(NotImplementedError):
+            root.eval()
+
+
+# The weights that layers alter.
+
+
+def adapters(walk: Walk) -> dict[str, Any]:
+    """By prefix, the layers that train an adapter beside a frozen weight, and say whether it is merged."""
+    found = {}
+    for prefix, module in walk.modules:
+        if quirks.has_merged_flag(module) and quirks.trains_beside_frozen(module.parameters()):
+            found[prefix] = module
+    return found
+
+
+def refuse_if_merged(adapters: Mapping[str, Any], action: str) -> None:
+    """Raise if any of these adapters is in its weight now, where it would count twice."""
+    merged = [prefix[:-1] for prefix, layer in adapters.items() if layer.merged]
+    if merged:
+        raise RuntimeError(
+            f"Cannot {action} while the adapters of {names(merged)} are merged into their weights. Unmerge them first, "
+            f"with unmerge_adapter() or train(). To ship a merged average, merge ema.export()."
+        )
+
+
+def merged_by_hand(adapters: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the adapters that only a call, such as PEFT's `merge_adapter()`, merges, and no change of mode does."""
+    return {prefix: layer for prefix, layer in adapters.items() if not reacts(layer)}
+
+
+def mergeable(walk: Walk) -> dict[str, Any]:
+    """By prefix, the layers that have a method to merge an adapter. Other layers may have one of the same name."""
+    found = {}
+    for prefix, module in walk.modules:
+        if not quirks.merge_methods(module):
             continue
+        has_frozen_weight = any(not parameter.requires_grad for parameter in module.parameters(recurse=False))
+        if quirks.has_merged_flag(module) or (has_frozen_weight and quirks.trains_beside_frozen(module.parameters())):
+            found[prefix] = module
+    return found
 
 
-# Layers that write their weights at other times than a change of mode.
+def self_altered_paths(walk: Walk) -> set[str]:
+    """The weights that a layer alters unasked: frozen ones on a change of mode, or any in its forward."""
+    altered: set[int] = set()
+    for module in reacting(walk):
+        if quirks.rewrites_in_forward(module):
+            altered.update(map(id, module.parameters()))
+            continue
+        parameters = list(module.parameters(recurse=quirks.has_merged_flag(module)))
+        if quirks.has_merged_flag(module) or quirks.trains_beside_frozen(parameters):
+            altered.update(id(parameter) for parameter in parameters if not parameter.requires_grad)
+    return {path for path, leaf in walk.leaves.items() if id(leaf) in altered}
 
 
-def paths_that_layers_write(walk: Walk) -> set[str]:
-    """The frozen weights into which an adapter can be merged, and the leaves that a forward may rewrite."""
-    frozen: set[int] = set()
-    for _, module in walk.modules:
-        if quirks.can_merge(module):
-            frozen.update(id(parameter) for parameter in module.parameters() if not parameter.requires_grad)
-    return {path for path, leaf in walk.leaves.items() if id(leaf) in frozen} | _paths_that_forward_writes(walk)
+def statistics_among(paths: Collection[str], walk: Walk) -> set[str]:
+    """Those of the paths that have a buffer which a forward may write, as BatchNorm's does. Packed weights are not."""
+    owners = {prefix for prefix, _ in walk.modules}
+    found = set()
+    for path in paths:
+        leaf = walk.leaves[path]
+        is_buffer = type(leaf) is torch.Tensor and owner_prefix(path) in owners
+        if is_buffer and (leaf.is_floating_point() or leaf.dim() == 0):
+            found.add(path)
+    return found
 
 
-def _paths_that_forward_writes(walk: Walk) -> set[str]:
-    prefixes = tuple(prefix for prefix, module in walk.modules if quirks.rewrites_in_forward(module))
-    return {path for path in walk.leaves if path.startswith(prefixes)}
-
-
-def refuse_if_forward_writes(walk: Walk, shared: set[str]) -> None:
+def refuse_if_forward_writes(walk: Walk, shared: Collection[str]) -> None:
     """A copy cannot rely on shared leaves that the live model's next forward may rewrite."""
-    if paths := _paths_that_forward_writes(walk) & shared:
+    prefixes = tuple(prefix for prefix, module in walk.modules if quirks.rewrites_in_forward(module))
+    if paths := [path for path in shared if path.startswith(prefixes)]:
         raise RuntimeError(
             f"{names(sorted(paths))} are shared with a model that rescales its weights for inference, so a copy "
             f"cannot rely on them. Drop trainable_only, or evaluate inside `with ema.swapped():`."
         )
-
-
-def merged_flags(walk: Walk) -> list[tuple[Any, bool]]:
-    """Adapter layers, each with whether it is merged."""
-    return [(module, bool(module.merged)) for _, module in walk.modules if quirks.has_merged_flag(module)]
-
-
-def trained_adapters(walk: Walk) -> dict[str, Any]:
-    """By path, the adapter layers that train beside a frozen weight. To be merged is a passing state for them."""
-    found = {}
-    for prefix, module in walk.modules:
-        if not quirks.has_merged_flag(module):
-            continue
-        is_trained = [parameter.requires_grad for parameter in module.parameters()]
-        if any(is_trained) and not all(is_trained):
-            found[prefix[:-1]] = module
-    return found
-
-
-def merged_by_hand(walk: Walk) -> list[str]:
-    """The paths of the trained adapters that a call such as PEFT's `merge_adapter()` has merged."""
-    layers = trained_adapters(walk).items()
-    return [path for path, layer in layers if layer.merged and not reacts(layer) and hasattr(layer, "unmerge")]
-
-
-def unmerge(walk: Walk, paths: list[str]) -> None:
-    """Unmerge the adapter layers at these paths."""
-    layers: dict[str, Any] = {prefix[:-1]: module for prefix, module in walk.modules}
-    for path in paths:
-        layers[path].unmerge()
-
-
-def is_switched_off(layer: Any) -> bool:
-    """Whether an adapter layer's forward leaves its adapter out for now."""
-    return quirks.is_disabled(layer) or (layer.merged and not reacts(layer))

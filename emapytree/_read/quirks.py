@@ -1,24 +1,36 @@
 """What particular libraries' layers do, and the names by which to tell. No other file of this folder knows them."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._store.homes import owner_prefix
-from .._tree.walk import Walk
+from .._tree.walk import Walk, owner_prefix
 
 # Their `train` leaves weights alone, and switching every transformer twice at each update would take milliseconds.
 PASSIVE_MODULES = ("torch.nn.modules.module", "torch.nn.parallel.distributed", "transformers.modeling_utils")
+# The attributes of a live module that the view does not follow. The first three say what has been done to the module's
+# own weights, and the others belong to a `forward` that Accelerate or diffusers has replaced.
+NOT_FOLLOWED = frozenset(
+    [
+        "merged",
+        "merged_adapters",
+        "layers_are_rescaled",
+        "_original_forward",
+        "_old_forward",
+        "_hf_hook",
+        "_diffusers_hook",
+    ]
+)
 
 
 # Adapters: PEFT's, loralib's and their many copies.
 
 
-def can_merge(module: nn.Module) -> bool:
-    """Whether this layer can add an adapter to its weight."""
-    methods = (getattr(type(module), method, None) for method in ("merge", "merge_lora", "_fuse_lora"))
-    return has_merged_flag(module) or any(map(callable, methods))
+def merge_methods(module: nn.Module) -> list[str]:
+    """The names under which this layer may have a method that adds an adapter to its weight."""
+    return [method for method in ("merge", "merge_lora", "_fuse_lora") if callable(getattr(type(module), method, None))]
 
 
 def has_merged_flag(module: nn.Module) -> bool:
@@ -27,9 +39,26 @@ def has_merged_flag(module: nn.Module) -> bool:
     return has_flag and isinstance(module.merged, bool)
 
 
-def is_disabled(layer: nn.Module) -> bool:
-    """Whether an adapter is passed over for now, as inside PEFT's `disable_adapter()`."""
-    return getattr(layer, "disable_adapters", None) is True
+def trains_beside_frozen(parameters: Iterable[Tensor]) -> bool:
+    return {parameter.requires_grad for parameter in parameters} == {True, False}
+
+
+def unmerge(layer: Any) -> None:
+    """Have a merged layer know that it is not. Its weight need not come out right, since the caller restores that."""
+    if hasattr(layer, "unmerge"):
+        layer.unmerge()
+    else:
+        layer.merged = False
+
+
+def alters_weights_in_eval(module: nn.Module) -> bool:
+    """Whether a layer that acts on a change of mode is known to write its weights, and not only a cache."""
+    return has_merged_flag(module) or rewrites_in_forward(module)
+
+
+def renormalized_paths(walk: Walk) -> set[str]:
+    """The weights of the embeddings that cut their rows to `max_norm` in each forward."""
+    return {f"{prefix}weight" for prefix, module in walk.modules if vars(module).get("max_norm") is not None}
 
 
 # RWKV divides its deeper layers' weights for inference. It puts that off until the first forward in the new mode.

@@ -1,114 +1,112 @@
-"""Writing the average into a tree for a while, and giving the training values back.
+"""Writing the average into a tree for a while. Whatever is done to the averaged weights meanwhile is then undone.
 
 Usually that is three copies: to a backup, from the average, and from the backup. The rest of this file is for layers
-that change their weights with their mode, and for users who cast, move or replace leaves inside the block.
+that change their weights with their mode, and for users who merge, cast or replace leaves inside the block.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._base import memory
+from .._base import memory, torch_private
 from .._base.errors import names
-from .._base.memory import plain
+from .._base.interrupts import despite_interrupts
 from .._tree import leaves
-from .._tree.walk import Walk
-from . import modes, restoring
-from .intercept import Patch
-from .protection import Protected, Protection, can_protect, keep_fast_paths
-from .targets import Targets
+from .._tree.walk import Walk, owner_prefix
+from . import modes, quirks
+from .casts import is_cast_of
+from .patches import Before
+from .targets import Target, Targets
 
 # The swaps that are open, outermost first. No supported way leads from a tensor to the swap that has written it, so
 # this list is what keeps every average, of whatever owner, from being fed swapped-in weights.
 OPEN: list["Swap"] = []
 
 
-class _Held(NamedTuple):
-    """A leaf of the live tree, and the values that it had before the swap."""
+@contextlib.contextmanager
+def swapped(owner: object, targets: Targets, *, writes: bool = True, is_saved: bool = False) -> Iterator["Swap"]:
+    """A block in which a tree holds the average, and after which it has its own bits back.
 
-    path: str
-    leaf: Any
-    original: Tensor  # The memory that the leaf stood on then.
-    values: Tensor  # The backup. For a shared leaf it is `original` itself, which nothing writes.
+    Args:
+        owner: The average.
+        targets: The tree.
+        writes: With False the tree keeps its values, and only what is done to them inside is undone.
+        is_saved: Whether a checkpoint that is taken inside gets the training values too, as a callback sees to.
+    """
+    swap = Swap(owner, targets, is_saved)
+    try:
+        try:
+            swap.enter(writes)
+            yield swap
+        finally:
+            despite_interrupts(swap.restore)
+    finally:  # An interrupt may come between the block and the first attempt to restore.
+        despite_interrupts(swap.restore)
 
 
 class Swap:
-    """The training values of a tree, held aside while the tree holds an average.
+    """The training values of a tree, held aside. `restore` is safe to repeat, so an interrupt cannot tear it.
 
-    Stored leaves are backed up, since an exchange would round a float32 average through bfloat16. Shared leaves
-    are too large for that, and are protected: a write moves them to a copy. `restore` is safe to repeat, so that it
-    can be finished after an interrupt.
+    Stored leaves are backed up, since an exchange would round a float32 average through bfloat16. A shared base is too
+    large for that, so a shared leaf is backed up only if its layer alters it, or just before a merge or a load does.
     """
 
-    def __init__(self, owner: object, targets: Targets, is_unchanged: Callable[[], bool]) -> None:
-        """Take the backup. `is_unchanged` tells later whether the tree still has the same leaves in the same memory."""
+    def __init__(self, owner: object, targets: Targets, is_saved: bool) -> None:
         self.owner = owner
+        self.is_saved = is_saved
         self._targets = targets
-        self._is_unchanged = is_unchanged
         targets.check_ties()
         targets.prepare_to_write()
         self._backup = targets.copy_values()
+        self._shared_backup: dict[str, Tensor] = {}  # By the first path.
+        self._unsaved_buffers = _unsaved_buffers(targets.walk)
+        self._unmerged = [layer for layer in targets.mergeable.values() if not getattr(layer, "merged", True)]
         self._modes_on_entry = modes.Modes(targets.walk, targets.reacting)
-        self._merged_on_entry = [(layer, layer.merged) for layer, _ in targets.adapters]
-        self._protections: list[Protection] = []
-        self._patches: list[Patch] = []
-        # If a layer was in eval mode on entry, the backup has its merged weights. These are the unmerged ones, by path.
-        self._unmerged: dict[str, Tensor] = {}
-        # How far `restore` has come, in case it is called again.
         self._modes_at_exit: modes.Modes | None = None
-        self._values_are_back = False
+        self._patches: list[Before] = []
 
-    # Entering.
-
-    def enter(self, write_average: bool = True) -> None:
-        """Open the swap. Without `write_average` the tree keeps its values, and `restore` undoes what is done to them.
-
-        Layers are switched in either case, since `restore` needs their unmerged weights to switch them back.
-        """
+    def enter(self, writes: bool) -> None:
         targets = self._targets
-        if targets.shared:
-            self._modes_on_entry.refuse_if_rewritten()
         OPEN.append(self)
-        self._protect_shared_leaves()
-        if self._modes_on_entry.any_in_eval:
-            self._modes_on_entry.to_training()
-            self._note_unmerged_values()
-            # A layer may have replaced a leaf to unmerge it. This puts the known leaf back, with the new values.
-            self._write_back(instead=self._unmerged)
-        if write_average:
-            targets.write_average()
-        self._modes_on_entry.restore()
+        if targets.shared:
+            self._protect_shared_leaves()
+        if writes:
+            with modes.in_training_mode(targets.walk, targets.reacting):
+                targets.write(targets.averages)
 
     def _protect_shared_leaves(self) -> None:
-        for target in self._targets.shared:
-            if can_protect(target.leaf):
-                self._protections.append(Protection(target.leaf))
-        if self._protections:
-            self._patches = keep_fast_paths(module for _, module in self._targets.walk.modules)
+        targets = self._targets
+        by_owner: dict[str, list[Target]] = {}
+        for target in targets.shared:
+            if not targets.self_altered.isdisjoint(target.paths):
+                self._back_up([target])
+            for path in target.paths:
+                by_owner.setdefault(owner_prefix(path), []).append(target)
 
-    def _note_unmerged_values(self) -> None:
-        """Keep a copy of each leaf that the switch to training mode has changed."""
-        found = self._walk_again().leaves
-        for held in self._held():
-            now = plain(leaves.as_tensor(held.path, found[held.path]))
-            if memory.same_storage(now, held.values):  # A shared leaf that nothing has written.
-                continue
-            device = held.values.device
-            if not torch.equal(now.to(device), held.values):
-                self._unmerged[held.path] = now.to(device, copy=True)
+        for prefix, module in targets.walk.modules:
+            if prefix in by_owner:
+                back_up = functools.partial(self._back_up, by_owner[prefix])
+                self._patches.append(Before(module, torch_private.LOADS_TENSORS, back_up))
+        for prefix, layer in targets.mergeable.items():
+            owners = (prefix + key + "." * bool(key) for key, _ in layer.named_modules())
+            back_up = functools.partial(self._back_up, [each for owner in owners for each in by_owner.get(owner, [])])
+            self._patches += [Before(layer, method, back_up) for method in quirks.merge_methods(layer)]
 
-    def _held(self) -> list[_Held]:
-        stored = [_Held(*target, backup) for target, backup in zip(self._targets.stored, self._backup)]
-        shared = [_Held(*target, target.tensor) for target in self._targets.shared]
-        return stored + shared
+    @torch.inference_mode(False)
+    def _back_up(self, shared: list[Target], *_: Any, **__: Any) -> None:
+        averages = self._targets.averages
+        for paths, _leaf, tensor in shared:
+            if paths[0] not in self._shared_backup:
+                self._shared_backup[paths[0]] = tensor.to(averages[0].device if averages else None, copy=True)
 
-    def _walk_again(self) -> Walk:
-        """A walk of the tree as it is now."""
-        on_entry = self._targets.walk
-        return Walk(on_entry.tree, on_entry.iterators)
+    def _held(self) -> list[tuple[Target, Tensor]]:
+        """Each leaf with its training values. For a shared leaf that has no backup, those are its own memory."""
+        shared = [(each, self._shared_backup.get(each.paths[0], each.tensor)) for each in self._targets.shared]
+        return [*zip(self._targets.stored, self._backup), *shared]
 
     # Leaving.
 
@@ -129,126 +127,91 @@ class Swap:
             )
 
     def _restore(self) -> list[str]:
-        """Returns the paths of the leaves and layers that could not be put back."""
+        """Returns the paths of the leaves that could not be put back."""
         targets = self._targets
         targets.prepare_to_write()
         if self._modes_at_exit is None:
             self._modes_at_exit = modes.Modes(targets.walk, targets.reacting)
-        lost: list[str] = []
-        if not self._values_are_back:
-            self._unmerge_what_was_merged_by_hand()
-            self._modes_at_exit.to_training()
-            lost = self._return_to_entry()
-            self._values_are_back = not lost
-        self._end_protections()
+        for layer in self._unmerged:
+            if layer.merged and layer not in targets.reacting:
+                quirks.unmerge(layer)
+        self._modes_at_exit.to_training()
+        lost = self._write_back()
+        if self._modes_on_entry.any_in_eval:
+            # Layers must make their caches from the training weights. Those that merge do so a second time, since the
+            # backup has their merged weights, so it is written once more.
+            self._modes_on_entry.restore()
+            self._write_back()
+            self._modes_on_entry.note_weights_restored()
         self._modes_at_exit.restore()  # The modes that the user set inside the block stay.
         return lost
 
-    def _unmerge_what_was_merged_by_hand(self) -> None:
-        """Undo a `merge_adapter()` inside the block. A layer that merges with its mode unmerges with it too."""
-        for layer, was_merged in self._merged_on_entry:
-            was_merged_inside = layer.merged and not was_merged
-            if was_merged_inside and layer not in self._targets.reacting and hasattr(layer, "unmerge"):
-                layer.unmerge()
-
-    def _return_to_entry(self) -> list[str]:
-        """Take a tree in training mode to the modes and bits that it had on entry. Returns the paths that failed."""
-        if self._modes_on_entry.any_in_eval:
-            # Layers merge and cache as they go back to eval mode, and must do so from the training weights.
-            self._write_back(instead=self._unmerged)
-            self._modes_on_entry.restore()
-        # Merging again may round differently, so the backup is written last.
-        lost = self._write_back(instead={})
-        self._modes_on_entry.note_weights_restored()
-        return lost + self._layers_that_changed_merging()
-
-    def _layers_that_changed_merging(self) -> list[str]:
-        """The paths of the adapters whose `merged` flag no longer fits the weights that they had on entry."""
-        changed = {layer for layer, was_merged in self._merged_on_entry if layer.merged != was_merged}
-        if not changed:
-            return []
-        return [prefix.removesuffix(".") for prefix, module in self._targets.walk.modules if module in changed]
-
-    def _write_back(self, instead: Mapping[str, Tensor]) -> list[str]:
-        """Give each leaf its values from before the swap, or those in `instead`. Returns the paths that failed."""
+    def _write_back(self) -> list[str]:
         targets = self._targets
-        if not instead and self._is_unchanged():
-            targets.write(self._backup)
-            return []
-        found: dict[str, Any] = {}
-        with contextlib.suppress(ValueError, TypeError):  # If the tree can no longer be walked, all leaves are lost.
-            walk = self._walk_again()
-            found = walk.leaves | walk.non_persistent
-        wanted = [held._replace(values=instead.get(held.path, held.values)) for held in self._held()]
-        targets.walk.put_back({id(held.leaf) for held in wanted})
         lost = []
-        for path, leaf, original, values in wanted:
-            if not restoring.put_back(path, leaf, found.get(path), original, values, path in targets.resizable):
-                lost.append(path)
-        for path, _, original in targets.non_persistent:
-            restoring.undo_rounding_cast(path, found.get(path), original)
-        with contextlib.suppress(ValueError, TypeError):
-            self._write_to_successors(wanted, lost)
+        if targets.guard.holds():
+            targets.write(self._backup)
+        else:
+            lost = self._put_leaves_back()
+        for paths, _, tensor in targets.shared if self._shared_backup else ():
+            if paths[0] in self._shared_backup and memory.is_backed(tensor):
+                leaves.write(paths[0], tensor, self._shared_backup[paths[0]])
+        for table, key, buffer in self._unsaved_buffers:
+            now = table.get(key)
+            # A cache that has grown stays, but a cast or a move is undone.
+            if now is not buffer and leaves.is_inspectable(now) and (now.is_meta or is_cast_of(now, buffer)):
+                table[key] = buffer
         torch.clear_autocast_cache()  # Its casts of the averaged weights would hide the training ones.
         return lost
 
-    def _write_to_successors(self, wanted: list[_Held], lost: list[str]) -> None:
-        """Give a leaf's values to whatever still has its place, and add to `lost` each path for which that fails.
+    def _put_leaves_back(self) -> list[str]:
+        """Undo casts, moves and replacements of leaves, and write the backup. Returns the paths that failed."""
+        targets = self._targets
+        walk = targets.walk
+        fixed = [target for target, slot in zip(targets.stored, targets.slots) if slot.rule != "copy"]
+        lost = [paths[0] for paths, leaf, tensor in fixed if type(leaf) in leaves.PLAIN and leaf.shape != tensor.shape]
+        walk.put_back(set(map(id, walk.leaves.values())))
+        for target in (*targets.stored, *targets.shared):
+            _return_to_its_memory(target)
 
-        Such an object sits in a layer or container that was made inside the swap, which `Walk.put_back` does not know.
-        """
-        found = self._walk_again().leaves
-        for path, leaf, _, values in wanted:
-            for alias in self._targets.aliases[path]:
-                successor = found.get(alias)
-                if successor is leaf or path in lost:
-                    continue
-                if not restoring.pass_to_successor(path, leaf, successor, values):
+        found: Mapping[str, Any] = {}
+        with contextlib.suppress(ValueError, TypeError):  # If the tree can no longer be walked, all leaves are lost.
+            found = walk.again().leaves
+        for target, values in zip(targets.stored, self._backup):
+            # The leaf itself is written in any case, since an optimizer may still hold it.
+            _overwrite(target.paths[0], target.leaf, values)
+            for path in target.paths:
+                if not _overwrite(path, found.get(path), values) or _was_replaced(target.leaf, found[path]):
                     lost.append(path)
-
-    def _end_protections(self) -> None:
-        for protection in self._protections:
-            protection.end()
-        for patch in self._patches:
-            patch.remove()
+        for paths, leaf, _ in targets.shared:
+            lost += [path for path in paths if path not in found or _was_replaced(leaf, found[path])]
+        return list(dict.fromkeys(lost))
 
     def _close(self) -> None:
-        self._end_protections()
+        for patch in reversed(self._patches):
+            patch.remove()
+        self._patches = []
         OPEN[:] = [swap for swap in OPEN if swap is not self]
 
     def _failure(self, message: str) -> RuntimeError:
         """An error that carries the training values, which may exist nowhere else now."""
-        weights = {}
-        for held in self._held():
-            for alias in self._targets.aliases[held.path]:
-                weights[alias] = held.values
-        error = RuntimeError(f"{message} All training values are in this exception's `weights` attribute.")
-        error.weights = weights  # type: ignore[attr-defined]
-        return error
+        error: Any = RuntimeError(f"{message} All training values are in this exception's `weights` attribute.")
+        error.weights = {path: values for target, values in self._held() for path in target.paths}
+        return error  # type: ignore[no-any-return]
 
     # What others ask of an open swap.
 
     def show_training_values(self, state: dict[str, Any]) -> None:
         """In a model's state dict, put the training values where the swapped-in ones are."""
-        # The backup serves for layers that merge in eval mode too, since it is what a save on entry would have had.
-        by_identity = {leaves.identity(held.leaf): held.values for held in self._held()}
+        by_identity = {leaves.identity(target.leaf): values for target, values in self._held()}
         for key, entry in state.items():
-            if not isinstance(entry, Tensor):
-                continue
-            values = by_identity.get(leaves.identity(entry))
-            if values is None:
-                continue
-            template = plain(entry) if isinstance(entry, Protected) else entry.detach()
-            state[key] = leaves.like(template, values)
+            if isinstance(entry, Tensor) and leaves.identity(entry) in by_identity:
+                state[key] = leaves.like(entry.detach(), by_identity[leaves.identity(entry)])
 
     def has_written(self, walk: Walk) -> bool:
         """Whether any leaf of a tree lies in memory that holds this swap's average."""
-        written = _tensors_with_memory({target.path: target.leaf for target in self._targets.stored})
+        written = _tensors_with_memory({target.paths[0]: target.leaf for target in self._targets.stored})
         return memory.find_overlap(written, _tensors_with_memory(walk.leaves)) is not None
-
-
-def _tensors_with_memory(by_path: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
-    return [(path, leaves.as_tensor(path, leaf)) for path, leaf in by_path.items() if leaves.has_memory(leaf)]
 
 
 def refuse_inside(owner: object, action: str, walk: Walk | None = None) -> None:
@@ -259,3 +222,57 @@ def refuse_inside(owner: object, action: str, walk: Walk | None = None) -> None:
                 f"Cannot {action} inside swapped(): the live tree holds the average there. Leave the "
                 f"`with` block first."
             )
+
+
+def refuse_checkpoint_inside(walk: Walk) -> None:
+    """Raise if a checkpoint of this tree would have an average in place of its raw weights."""
+    if any(not swap.is_saved and swap.has_written(walk) for swap in OPEN):
+        raise RuntimeError(
+            "Cannot take a checkpoint of the average inside swapped(): the model holds the average there, so the "
+            "checkpoint would lack the raw weights, and a resume would train on from the average. Take it after the "
+            "`with` block. To write the average alone, ema.weights() and ema.save() work inside."
+        )
+
+
+def _tensors_with_memory(by_path: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
+    return [(path, leaves.as_tensor(path, leaf)) for path, leaf in by_path.items() if leaves.has_memory(leaf)]
+
+
+def _unsaved_buffers(walk: Walk) -> list[tuple[Any, str, Tensor]]:
+    """Each non-persistent buffer as it is now, with its module's table and its key there."""
+    modules = dict(walk.modules) if walk.non_persistent else {}
+    found = []
+    for path in walk.non_persistent:
+        prefix = owner_prefix(path)
+        _, table, _ = torch_private.module_tables(modules[prefix])
+        key = path.removeprefix(prefix)
+        if key in table and leaves.is_inspectable(table[key]) and not table[key].is_meta:
+            found.append((table, key, table[key]))
+    return found
+
+
+def _return_to_its_memory(target: Target) -> None:
+    """Undo a cast or a move of a leaf, which has taken its gradient along."""
+    _, leaf, tensor = target
+    if type(leaf) not in leaves.PLAIN or leaves.identity(leaf) == leaves.identity(tensor):
+        return
+    with torch_private.inference_mode(tensor.is_inference()):
+        leaf.data = tensor
+        if leaf.is_leaf and leaf.grad is not None and leaf.grad.shape == tensor.shape:
+            leaf.grad.data = leaf.grad.data.to(tensor)
+
+
+def _overwrite(path: str, leaf: Any, values: Tensor) -> bool:
+    """Write values into a leaf. False, with nothing written, if it cannot hold them exactly."""
+    if not leaves.is_writable(leaf) or not leaves.has_values(path, leaf):
+        return False
+    spec = leaves.describe(path, leaf)
+    if spec.shape != values.shape or torch.promote_types(spec.dtype, values.dtype) != spec.dtype:
+        return False
+    leaves.write(path, leaf, values)
+    return True
+
+
+def _was_replaced(leaf: Any, found: Any) -> bool:
+    """Whether another object stands for a parameter. An optimizer knows only the old one."""
+    return isinstance(leaf, nn.Parameter) and found is not leaf and leaves.identity(found) != leaves.identity(leaf)

@@ -19,17 +19,13 @@ from .._base.errors import name, names
 from .._tree import sharding
 from .._tree.leaves import category
 from .._tree.walk import path_of_key
-from . import lag
-from .clock import COUNTERS, Clock
-from .store import Slot, Store
+from .clock import COUNTERS, Clock, Counts, saved_counts
+from .lag import Timing
+from .store import Slot, Store, Write
 
 FORMAT_VERSION = 1
-SETTINGS_BYTES = 2048  # Fixed, because torch.distributed.checkpoint loads into tensors of the same shape.
 _LONGEST_SETTING = 160
 _SAME_MODEL = "Load it into an average of the same model, built with the same rules."
-
-# For `Store.write`: a slot, which of its tensors is meant, and the values.
-Write = tuple[Slot, int, Tensor]
 
 
 # Keys. That of "head.weight" is "average/head/weight", and that of its second average "average1/head/weight".
@@ -68,11 +64,6 @@ def parse(key: str) -> tuple[int, str]:
 # Text, which a state can hold only as a tensor.
 
 
-def pack(text: str, size: int) -> Tensor:
-    """The bytes of a text, padded with spaces to `size`."""
-    return torch.tensor(list(text.encode().ljust(size)), dtype=torch.uint8, device="cpu")
-
-
 def unpack(tensor: Tensor) -> str:
     return bytes(tensor.tolist()).decode().rstrip()
 
@@ -92,34 +83,25 @@ def _shortened(settings: Mapping[str, str]) -> dict[str, str]:
 
 
 @torch.inference_mode(False)
-def save(store: Store, clock: Clock, settings: Mapping[str, str]) -> dict[str, Tensor]:
-    """The state. Its averages are the store's own memory where that is contiguous, so a load in place reaches them."""
-    state = {counter: clock.as_tensor(counter) for counter in COUNTERS}
+def save(store: Store, clock: Clock, counts: Counts, settings: Mapping[str, str]) -> dict[str, Tensor]:
+    """The state. Its tensors are the memory of the store and of the clock, so a load in place reaches those."""
+    clock.record(counts, _shortened(settings))
+    state = {counter: clock.tensor(counter) for counter in COUNTERS}
     state["format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
-    recorded = _shortened(settings)
-    if clock.mean_step is not None:
-        # If this had a key of its own, torch.distributed.checkpoint would refuse older states for lacking it.
-        recorded["mean_step"] = repr(clock.mean_step)
-    state["settings"] = pack(json.dumps(recorded), SETTINGS_BYTES)
-
-    copies = []
+    state["settings"] = clock.tensor("settings")
     for slot in store.slots:
-        for index, tensor in enumerate(slot.tensors):
-            exported = slot.exported(index)
-            state[key(slot.paths[0], index) + part(slot)] = exported
-            if not tensor.is_contiguous():
-                copies.append((tensor, sharding.local(exported)))
-    store.copies_handed_out = copies
+        for index in range(len(slot.tensors)):
+            state[key(slot.paths[0], index) + part(slot)] = slot.exported(index)
     return state
 
 
 def gathered(state: Mapping[str, Tensor], keep: bool) -> dict[str, Tensor]:
-    """A state with full tensors, on the CPU. A collective, in which a rank that does not `keep` gets nothing."""
+    """A state with full, contiguous tensors on the CPU. A collective. A rank that does not `keep` gets nothing."""
     whole_state = {}
     for key, value in state.items():
         whole = sharding.full(value)
         if keep:
-            whole_state[whole_key(key)] = whole.cpu()
+            whole_state[whole_key(key)] = whole.cpu().contiguous()
     return whole_state
 
 
@@ -129,17 +111,20 @@ def gathered(state: Mapping[str, Tensor], keep: bool) -> dict[str, Tensor]:
 class Loaded(NamedTuple):
     """A checkpoint that has passed every check."""
 
+    store: Store  # The one to write to. Under `trainable_only`, it averages the leaves that the state does.
     writes: list[Write]
-    clock: Clock
+    counts: Counts
     changed: dict[str, str]  # For each setting that differs, a phrase that says how.
 
 
-def check(state: Mapping[str, Any], store: Store, settings: Mapping[str, str], timing: lag.Timing) -> Loaded:
+def check(state: Mapping[str, Any], store: Store, settings: Mapping[str, str], timing: Timing) -> Loaded:
     """What loading this state into a store with these settings would do, or an error if it does not fit."""
     check_version(state)
-    clock = _saved_clock(state)
+    counters = [_counter(state, counter) for counter in COUNTERS]
     with recorded_settings(state) as saved:
-        clock.mean_step = lag.saved_mean_step(saved, clock.step, timing)
+        counts = saved_counts(counters, saved, timing)
+    if counts.applied_at > counts.step:
+        raise ValueError("The checkpoint's 'applied_at' is past its 'step', so it is damaged. Use another.")
     writes = _checked_writes(state, store)
 
     changed = {}
@@ -148,7 +133,7 @@ def check(state: Mapping[str, Any], store: Store, settings: Mapping[str, str], t
             changed[setting] = f"{setting} is {saved.get(setting)} in the checkpoint, but {value} here"
     if "dtype" not in changed and (narrowing := _describe_narrowing(writes)):
         changed["dtype"] = narrowing
-    return Loaded(writes, clock, changed)
+    return Loaded(store, writes, counts, changed)
 
 
 def check_version(state: Mapping[str, Any]) -> None:
@@ -187,12 +172,13 @@ def _counter(state: Mapping[str, Any], counter: str) -> int:
     return int(value)
 
 
-def _saved_clock(state: Mapping[str, Any]) -> Clock:
-    counters: dict[str, Any] = {counter: _counter(state, counter) for counter in COUNTERS}
-    clock = Clock(**counters)
-    if clock.applied_at > clock.step:
-        raise ValueError("The checkpoint's 'applied_at' is past its 'step', so it is damaged. Use another.")
-    return clock
+def paths_in(state: Mapping[str, Any]) -> set[str]:
+    """The paths that have an average in a state."""
+    return {parse(given_key)[1] for given_key in state if _is_key_of_average(given_key)}
+
+
+def _is_key_of_average(given_key: Any) -> bool:
+    return isinstance(given_key, str) and re.match(r"average\d*/", given_key) is not None
 
 
 def _checked_writes(state: Mapping[str, Any], store: Store) -> list[Write]:
@@ -206,6 +192,8 @@ def _checked_writes(state: Mapping[str, Any], store: Store) -> list[Write]:
             found.append((slot, index, values))
             # An average that is missing is reported under its first path.
             expected.update(key(path, index) for path in values or slot.paths[:1])
+    # Where the tree has a Python number for now, the state may have the array that it had become.
+    expected.update(key(path) for path in store.numbers if key(path) in state)
     if mismatch := errors.difference(map(str, state), expected):
         as_paths = mismatch.replace("'average/", "'").replace("/", ".")
         raise ValueError(f"The checkpoint does not match this average: it {as_paths}. {_SAME_MODEL}")
@@ -235,7 +223,7 @@ def _under_own_keys(state: Mapping[str, Any], store: Store) -> tuple[dict[str, A
 
 def _stored_under(given_key: Any, store: Store) -> tuple[int, str] | None:
     """The index and the store's path that a key of a state stands for. None if it is not one of the store's."""
-    if not isinstance(given_key, str) or not re.match(r"average\d*/", given_key):
+    if not _is_key_of_average(given_key):
         return None
     index, path = parse(given_key)
     # Release 0.1 had the wrappers of Fabric and DeepSpeed in its paths.
@@ -257,7 +245,8 @@ def _describe_narrowing(writes: list[Write]) -> str | None:
 
 def check_weights(weights: Mapping[str, Any], store: Store) -> list[Write]:
     """The writes that make `{path: tensor}` the average. Shared leaves and modules' extra state are passed over."""
-    given = [path for path in weights if path not in store.shared and not str(path).endswith("_extra_state")]
+    unstored = store.shared | store.numbers
+    given = [path for path in weights if path not in unstored and not str(path).endswith("_extra_state")]
     # One path of a tied leaf is enough, so a slot is missing only if none of its paths is given.
     missing = [slot.paths[0] for slot in store.slots if weights.keys().isdisjoint(slot.paths)]
     known = [path for path in given if path in store.by_path]

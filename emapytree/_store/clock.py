@@ -1,20 +1,21 @@
-"""The counters of an average. An update moves them with `Clock.count`, except `passes`: see _update/whole.py."""
+"""The counters of an average, and the memory in which a state shows them."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import json
+import struct
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._base import torch_private
+from .lag import Timing, regular_updates
 
-# The counters that a checkpoint holds, in the order of the fields of `Clock`.
+# The counts that a state has as tensors. It has the other two among its settings, which are JSON.
 COUNTERS = ("step", "initted", "applied_at", "gap", "updates", "passes")
-
-
-def regular_updates(step: Any, warm_up: int, update_every: int) -> Any:
-    """`u` at this step, if no update was ever skipped and no setting changed. Valid after the warm-up."""
-    return (step - 1) // update_every - (warm_up - 1) // update_every
+# The size is fixed, because torch.distributed.checkpoint loads into tensors of the same shape.
+SETTINGS_BYTES = 2048
+_MEMORY = struct.Struct(f"<{len(COUNTERS)}q{SETTINGS_BYTES}s")
+_SETTINGS_START = _MEMORY.size - SETTINGS_BYTES
 
 
 class Tick(NamedTuple):
@@ -25,13 +26,8 @@ class Tick(NamedTuple):
     u: int  # The applied updates since the warm-up, this one included.
 
 
-@dataclass
-class Clock:
-    """Owns the counters as Python integers, which are the truth, and the tensors that were handed out for them.
-
-    Those tensors may be written in place: scripts for ema-pytorch do so, and torch.distributed.checkpoint loads that
-    way. A tensor speaks for its counter until the next step, and merely reading one changes nothing.
-    """
+class Counts(NamedTuple):
+    """Where an average stands at one moment."""
 
     step: int = 0  # The calls of `update`, applied or not.
     initted: int = 0  # 1 once the average has been updated, reset or loaded.
@@ -39,12 +35,8 @@ class Clock:
     gap: int = 0  # That update's `n`.
     updates: int = 0  # That update's `u`.
     passes: int = 0  # The runs of the kernels so far, which seed stochastic rounding.
-    handed_out: dict[str, tuple[Tensor, int]] = field(default_factory=dict)  # Each with the value that it was given.
-    mean_step: float | None = None  # None while it follows from the settings. See lag.py.
-
-    def is_due(self, update_every: int) -> bool:
-        """Whether the next step is applied. Those are 1, 1 + update_every and so on, and a first update at any step."""
-        return not self.initted or self.step % update_every == 0
+    mean_step: float = 0.0  # See lag.py.
+    is_given: bool = False  # Whether the average is weights that the user gave, which no update has moved yet.
 
     def tick(self, step: int, warm_up: int) -> Tick:
         """The counts for an update at this step, which is numbered from 1. The warm-up is steps 1 to `warm_up`."""
@@ -55,51 +47,81 @@ class Clock:
             return Tick(t, max(1, min(self.gap, t)), max(1, self.updates))
         return Tick(t, min(step - self.applied_at, t), self.updates + 1)
 
-    def count(self, step: int, applied: Tick | None = None, mean_step: float | None = None) -> None:
-        """Stand at this step, with the counts of its update if one was applied. It is safe to repeat."""
-        self.step = step
-        if applied is not None:
-            self.initted = 1
-            self.applied_at = step
-            self.gap = applied.n
-            self.updates = applied.u
-            self.mean_step = mean_step
+    def after_update(self, step: int, tick: Tick, rate: float) -> "Counts":
+        mean_step = rate * step + (1 - rate) * self.mean_step
+        return Counts(step, 1, step, tick.n, tick.u, self.passes + 1, mean_step)
 
-    def jump_to(self, step: int, warm_up: int, update_every: int) -> None:
-        """Stand where a run with these settings does after `step` steps."""
-        self.step = step
-        self.gap = update_every
-        self.mean_step = None
-        if step == 0:
-            self.applied_at = 0
-            self.updates = 0
-        else:
-            self.applied_at = step - (step - 1) % update_every
-            self.updates = max(0, regular_updates(step, warm_up, update_every))
+    def at_step(self, step: int, timing: Timing) -> "Counts":
+        """The counts of a regular run after so many steps."""
+        return self._replace(
+            step=step,
+            applied_at=timing.last_applied(step),
+            gap=timing.update_every,
+            updates=max(0, regular_updates(step, timing.warm_up, timing.update_every)),
+            mean_step=timing.mean_step(step),
+        )
 
-    def as_tensor(self, counter: str) -> Tensor:
-        """A counter as a tensor, which stays the same object for as long as the counter keeps its value."""
-        value = getattr(self, counter)
-        tensor, given = self.handed_out.get(counter, (None, None))
-        if tensor is None or given != value:
-            dtype = torch.bool if counter == "initted" else torch.int64
-            with torch.inference_mode(False):
-                tensor = torch.tensor(value, dtype=dtype, device="cpu")
-            self.handed_out[counter] = (tensor, value)
-        return tensor
+    def with_given_weights(self) -> "Counts":
+        """The counts once the user has put weights into the average. Those count as new."""
+        return self._replace(initted=1, mean_step=float(self.step), is_given=True)
 
-    def read_back(self, warm_up: int, update_every: int) -> bool:
-        """Take in what was written to the tensors. True if that was a whole state, and not only a step or a flag."""
-        written = {}
-        for counter, (tensor, given) in list(self.handed_out.items()):
-            # A write of the same value shows only in the tensor's version.
-            if int(tensor) != given or torch_private.version(tensor) > 0:
-                written[counter] = int(tensor)
-        is_state = bool(written.keys() - {"step", "initted"})
-        if not is_state and written.get("step", self.step) != self.step:
-            self.jump_to(written["step"], warm_up, update_every)
-        for counter, value in written.items():
-            setattr(self, counter, value)
-        for counter in written:
-            self.handed_out.pop(counter, None)
-        return is_state
+
+def saved_counts(counters: list[int], settings: Mapping[str, str], timing: Timing) -> Counts:
+    """The counts of a state. If it records no mean step, as before release 0.4, its run is taken to be regular."""
+    step, initted, applied_at, gap, updates, passes = counters
+    if "mean_step" in settings:
+        mean_step = float(settings["mean_step"])
+    else:
+        warm_up, update_every = int(settings["update_after_step"]), int(settings["update_every"])
+        mean_step = Timing(timing.schedule, warm_up, update_every).mean_step(step)
+    return Counts(step, initted, applied_at, gap, updates, passes, mean_step, settings.get("given") == "1")
+
+
+class Clock:
+    """Owns the memory that a state's counters and settings are tensors on.
+
+    So a state that is kept moves on with the averages, and one that is filled in place, as
+    torch.distributed.checkpoint does, sets the clock.
+    """
+
+    def __init__(self, counts: Counts) -> None:
+        self._memory = bytearray(_MEMORY.size)
+        self._other_settings = b"}".ljust(SETTINGS_BYTES)  # The end of the JSON, which packing cuts to size.
+        self.set(counts)
+
+    def set(self, counts: Counts) -> None:
+        """It is safe to repeat after an interrupt."""
+        settings = b'{"mean_step": "%r", "given": "%d"%b' % (counts.mean_step, counts.is_given, self._other_settings)
+        self._written = _MEMORY.pack(*counts[: len(COUNTERS)], settings)
+        self._counts = counts
+        self._memory[:] = self._written
+
+    def as_set(self) -> Counts | None:
+        """The counts, or None if a tensor has been written in place since. Then `decoded` gives them."""
+        return self._counts if self._memory == self._written else None
+
+    def decoded(self, timing: Timing) -> Counts:
+        """The counts that the memory holds. If only `step` was written, the others are made to agree with it."""
+        *counters, _ = _MEMORY.unpack(self._memory)
+        after_two_counters = slice(16, None)
+        if self._memory[after_two_counters] != self._written[after_two_counters]:
+            return saved_counts(counters, self.settings(), timing)
+        step, initted = counters[:2]
+        counts = self._counts._replace(initted=initted)
+        return counts if step == counts.step else counts.at_step(step, timing)
+
+    def settings(self) -> dict[str, str]:
+        return dict(json.loads(self._memory[_SETTINGS_START:]))
+
+    def record(self, counts: Counts, settings: Mapping[str, str]) -> None:
+        """`set`, with these settings from now on."""
+        self._other_settings = f", {json.dumps(settings)[1:]}".encode().ljust(SETTINGS_BYTES)
+        self.set(counts)
+
+    @torch.inference_mode(False)
+    def tensor(self, key: str) -> Tensor:
+        """A tensor on the memory of a counter, or of the "settings"."""
+        if key == "settings":
+            return torch.frombuffer(self._memory, dtype=torch.uint8, offset=_SETTINGS_START)
+        dtype = torch.bool if key == "initted" else torch.int64
+        return torch.frombuffer(self._memory, dtype=dtype, count=1, offset=8 * COUNTERS.index(key)).view(())

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 from .._tree.leaves import category
-from .._tree.walk import Walk
-from .homes import owner_prefix
+from .._tree.walk import Walk, owner_prefix
 
 # The base classes of the modules in which quantization and sparsity keep their ranges and masks.
 _OBSERVER_CLASSES = {"ObserverBase", "FakeQuantizeBase", "FakeSparsity", "FakeStructuredSparsity"}

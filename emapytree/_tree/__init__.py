@@ -8,8 +8,5 @@ The rest of the package sees a user's tree only through this folder. Nothing her
 - `sharding/` finds this rank's part of a leaf under FSDP, ZeRO-3 and DTensor.
 - `references.py` searches an object that is no container, so that tensors inside it are not missed in silence.
 
-Two files are special forms of the walk, which a first reading can skip.
-
-- `retrace.py` is a shortcut for a tree that has the same containers at each update, but other leaves.
-- `traced.py` is the part of the walk that torch.compile can follow, for `emapytree.functional`.
+`traced.py` is the part of the walk that torch.compile can follow, for `emapytree.functional`.
 """

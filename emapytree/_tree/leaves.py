@@ -7,7 +7,7 @@ never imported here: if the user has not imported it, no leaf can be one of its 
 import copy
 import sys
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from .._base.memory import plain
 from .containers import NAMESPACE
 from .sharding import Layout, Sharding, hidden_by, is_dtensor, layout_of, local
 
-# The classes whose tensors are no more than their memory. The view's copy-on-write adds its own.
+# The classes whose tensors are no more than their memory.
 PLAIN: set[type] = {Tensor, nn.Parameter}
 CPU = torch.device("cpu")
 SHARE_IT = "To leave it out of the average, give it the rule 'share'."
@@ -247,6 +247,24 @@ def as_tensor(path: str, leaf: Any) -> Tensor:
     return _from_numpy(np.asarray(leaf))
 
 
+def as_tensors(paths: Sequence[str], values: list[Any]) -> list[Tensor]:
+    """`as_tensor` of each. Plain tensors alone, and JAX arrays on the host alone, go a list at a time."""
+    if PLAIN.issuperset(map(type, values)):
+        return values
+    if "jax" in sys.modules and all(map(_is_plain_host_jax, values)):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns that these could be written, but they are only read.
+            return [torch.from_numpy(np.asarray(value)) for value in values]
+    return list(map(as_tensor, paths, values))
+
+
+def _is_plain_host_jax(value: Any) -> bool:
+    """Whether this is a JAX array that torch can view through NumPy as it is."""
+    has_numpy_dtype = isinstance(value.dtype, np.dtype) and not _is_ml_dtype(value.dtype)
+    is_live_jax = hasattr(value, "sharding") and not value.is_deleted()
+    return has_numpy_dtype and is_live_jax and all(device.platform == "cpu" for device in value.sharding.device_set)
+
+
 def _from_jax(path: str, array: Any) -> Tensor:
     if array.is_deleted():
         raise RuntimeError(
@@ -299,14 +317,12 @@ def _like_tensor(leaf: Tensor, tensor: Tensor) -> Tensor:
 
 def _like_subclass(leaf: Tensor, tensor: Tensor) -> Tensor:
     """The result has the leaf's attributes too, since a 4-bit weight means nothing without its scales."""
-    # The view's copy-on-write changes a tensor's class for a while, and gives it one more attribute.
-    kind = getattr(type(leaf), "unprotected_class", type(leaf))
-    result: Tensor = tensor.as_subclass(kind)
+    result: Tensor = tensor.as_subclass(type(leaf))
     attributes: dict[str, Any] = {}
     for key, value in vars(leaf).items():
         if isinstance(value, nn.Module):  # A weight may point back at its layer, which must not be copied with it.
             attributes[key] = None
-        elif key != "_protection":
+        else:
             attributes[key] = copy.deepcopy(value)
     vars(result).update(attributes)
     return result

@@ -49,6 +49,7 @@ class Walk:
         leaves: Every array, by path. An unknown object that hides arrays counts as a leaf too, so that it is refused
             or given a rule.
         non_persistent: The buffers that a module needs but does not save, by path. They are not among `leaves`.
+        numbers: The Python numbers in the containers, by path. They are not among `leaves` either.
         modules: Every module with the prefix of its paths, parents first.
         roots: The modules that are not inside another module.
         sharded_modules: The modules whose parameters are sharded over several ranks.
@@ -63,6 +64,7 @@ class Walk:
         self.iterators: Iterators = {} if iterators is None else iterators
         self.leaves: dict[str, Any] = {}
         self.non_persistent: dict[str, Tensor] = {}
+        self.numbers: dict[str, Any] = {}
         self.modules: list[tuple[str, nn.Module]] = []
         self.roots: list[nn.Module] = []
         self.sharded_modules: list[sharding.ShardedModule] = []
@@ -85,6 +87,8 @@ class Walk:
                 self._add_leaf(path, leaf)
             return
         if type(value) in SCALARS or isinstance(value, SkippedByWalk):
+            if isinstance(value, int | float):
+                self.numbers[path] = value
             return
         if is_array(value):
             self._add_leaf(path, value)
@@ -199,18 +203,22 @@ class Walk:
         values = list(map(dict.get, dicts, keys))
         return dicts, keys, values
 
-    def put_back(self, ids: set[int], instead: Any = None) -> None:
+    def put_back(self, ids: set[int]) -> None:
         """Return the leaves with these ids to the dicts and lists in which something has replaced them.
 
-        With `instead`, that object takes their places. An entry that was removed is not brought back.
+        An entry that was removed is not brought back.
         """
         for container, key, leaf in zip(*self.entries):
             if id(leaf) in ids and container.get(key) is not None:
-                container[key] = leaf if instead is None else instead
+                container[key] = leaf
         for sequence, items in self.sequences:
             for index, leaf in enumerate(items[: len(sequence)]):
                 if id(leaf) in ids:
-                    sequence[index] = leaf if instead is None else instead
+                    sequence[index] = leaf
+
+    def again(self) -> "Walk":
+        """A walk of the same tree as it is now."""
+        return Walk(self.tree, self.iterators)
 
     def rebuild(
         self,
@@ -310,6 +318,11 @@ def _submodule_children(module: nn.Module, submodules: Mapping[str, Any]) -> _Ch
         elif not is_fabrics_duplicate:
             children.append((f"{key}.", submodule))
     return children
+
+
+def owner_prefix(path: str) -> str:
+    """The prefix of the module that holds a leaf: "encoder.0." for "encoder.0.weight", and "" for "weight"."""
+    return path[: path.rfind(".") + 1]
 
 
 def path_of_key(key: str) -> str:

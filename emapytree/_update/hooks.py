@@ -109,11 +109,12 @@ def _is_real_step(optimizer: Any) -> bool:
     learning rate of 0 to create the optimizer's state.
     """
     open_steps = 0
+    wrapper_code = Optimizer.profile_hook_step(_frames).__code__  # Of the wrapper of step() that runs the hooks.
     for frame in _frames():
         function = frame.f_code.co_name
         module = frame.f_globals.get("__name__", "")
-        if function == "wrapper" and module == Optimizer.__module__:  # torch's wrapper of step() runs the hooks.
-            open_steps += frame.f_locals.get("self") is optimizer
+        if frame.f_code is wrapper_code:
+            open_steps += any(value is optimizer for value in frame.f_locals.values())
         elif (module, function) == torch_private.DUMMY_STEP:
             return False
         elif function == "step" and module.startswith("deepspeed.") and _is_deepspeed(frame.f_locals.get("self")):

@@ -42,19 +42,10 @@ def naming(label: object) -> Iterator[None]:
         raise ValueError(f"{label}: {error}") from error.__cause__
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    if not os.fspath(path):
-        raise ValueError("A path is empty, as when a variable is not set. For the working folder, pass '.'.")
-    try:
-        return files.local_path(path)
-    except RuntimeError as error:
-        raise ValueError(f"{path} starts with the home folder of no known user. Write the path in full.") from error
-
-
 def path_of(source: Any) -> Path | None:
     """None for a state that is in memory."""
     if isinstance(source, str | os.PathLike):
-        return local_path(source)
+        return files.local_path(source)
     if not isinstance(source, Mapping):
         raise TypeError(f"A checkpoint must be a path or a dict, but is a {type(source).__name__}. Pass its state.")
     return None

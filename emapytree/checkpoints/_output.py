@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .._base import arguments, files
 from .._base.errors import names
-from . import _entries, _folders
+from . import _folders
 from ._formats import Plan
 from ._reader import Reader
 
@@ -20,7 +20,7 @@ class Output:
     """A file or a folder that is to be written. Building it makes the checks that need no source to be read."""
 
     def __init__(self, out: str | os.PathLike[str], overwrite: bool, sources: Iterable[Path | None]) -> None:
-        self.path = Path(os.path.abspath(_entries.local_path(out)))
+        self.path = Path(os.path.abspath(files.local_path(out)))
         self.is_file = self.path.suffix in _folders.SUFFIXES
         self._overwrite = arguments.flag("overwrite", overwrite)
         self._sources = [source for source in sources if source]

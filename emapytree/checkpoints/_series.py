@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from .._base import files
 from .._base.errors import names
 from . import _entries, _folders, _numbering, _runs
 from ._numbering import Rank
@@ -18,8 +19,8 @@ class Series:
 
     def __init__(self, given: Sequence[str], out: str, key: str | None, trusted: bool) -> None:
         self._record = functools.cache(functools.partial(_record, trusted=trusted))
-        self._listed = [_expanded(_entries.local_path(text)) for text in given]
-        result = Path(os.path.abspath(_entries.local_path(out)))
+        self._listed = [_expanded(files.local_path(text)) for text in given]
+        result = Path(os.path.abspath(files.local_path(out)))
         # `average` sees only the sources that --last leaves, so it could not protect the others.
         if any(Path(os.path.abspath(path)) == result for group in self._listed for path in group):
             raise ValueError(f"Writing {result} would replace the source {out}. Choose another place.")

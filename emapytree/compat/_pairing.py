@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .._base import torch_private
-from ._tensors import entries, is_float, modules
+from .._tree.walk import Walk
+from ._tensors import Entry, entries, is_float, modules
 
 
 class Rules(NamedTuple):
@@ -24,7 +25,7 @@ class Rules(NamedTuple):
     ignored_prefixes: Collection[str] = ()
 
     def rule_of(self, name: str) -> str | None:
-        """The core's rule for the tensor of this name, or None to leave the choice to the core."""
+        """What becomes of the tensor of this name: "keep", "copy", or None to leave the choice to the core."""
         if name in self.ignored or name.startswith(tuple(self.ignored_prefixes)):
             return "keep"
         if name in self.copied:
@@ -54,55 +55,34 @@ def names_only_in(live: nn.Module, target: nn.Module) -> frozenset[str]:
     return frozenset(names)
 
 
-def paths_to_leave_out(live: nn.Module, target: nn.Module, rules: Rules) -> set[str]:
-    """The paths that need no average and that the core would refuse: it needs two dense tensors of one shape."""
-    live_entries = entries(live)
+def for_the_core(live: nn.Module, target: nn.Module, rules: Rules) -> tuple[dict[str, str], set[str]]:
+    """The core's `rules`, and the paths that it is to pass over in `ema_model`.
+
+    A tied tensor goes by its first name, as in `named_parameters()`.
+    """
+    holders = _prefixes_of_holders(live)
+    saved = Walk(live).leaves
     target_entries = entries(target)
-    left_out = set()
-    for path, entry in (target_entries | live_entries).items():
-        rule = rules.rule_of(entry.name)
-        if rule == "keep":
-            tensors = [side[path].tensor for side in (live_entries, target_entries) if path in side]
-            is_dense_pair = len(tensors) == 2 and all(map(is_dense, tensors))
-            if not is_dense_pair or tensors[0].shape != tensors[1].shape:
-                left_out.add(path)
-        elif entry.tensor.layout != torch.strided:
-            # The original does not change a sparse tensor either, unless it is to be averaged.
-            is_averaged = rule is None and is_float(entry.tensor)
-            if not is_averaged:
-                left_out.add(path)
-    return left_out
-
-
-def saved_leaves(root: nn.Module, left_out: Collection[str] = ()) -> dict[str, Tensor]:
-    """What the core would find in a module, by path, except at the paths that are left out."""
-    saved = {id(value) for value in root.state_dict(keep_vars=True).values()}
-    holders = _prefixes_of_holders(root)
-    leaves = {}
-    for path, entry in entries(root).items():
-        if path in left_out or path.startswith(holders):
-            continue
-        if isinstance(entry.tensor, nn.Parameter) or id(entry.tensor) in saved:
-            leaves[path] = entry.tensor
-    return leaves
-
-
-def rules_by_path(live: nn.Module, target: nn.Module, rules: Rules) -> dict[str, str]:
-    """The core's `rules` argument. A tied tensor goes by its first name, as in `named_parameters()`."""
-    saved = saved_leaves(live)
-    target_entries = entries(target)
-    by_path = {f"{glob.escape(prefix)}*": "share" for prefix in _prefixes_of_holders(live)}
+    by_path = {f"{glob.escape(prefix)}*": "share" for prefix in holders}
     by_tensor: dict[int, str | None] = {}
     for path, entry in entries(live).items():
-        if path not in saved:
+        if path not in saved or path.startswith(holders):
             continue
-        if id(entry.tensor) not in by_tensor:
-            is_in_both_models = path in target_entries and target_entries[path].tensor is entry.tensor
-            by_tensor[id(entry.tensor)] = "share" if is_in_both_models else rules.rule_of(entry.name)
-        rule = by_tensor[id(entry.tensor)]
+        is_in_both_models = path in target_entries and target_entries[path].tensor is entry.tensor
+        rule = by_tensor.setdefault(id(entry.tensor), "share" if is_in_both_models else _rule_for(entry, rules))
         if rule is not None:
             by_path[path] = rule
-    return by_path
+    ignored = {path for path, rule in by_path.items() if rule == "share"}
+    only_in_target = [path for path in target_entries if path not in saved]
+    return by_path, ignored.union(path for path in only_in_target if _rule_for(target_entries[path], rules) == "share")
+
+
+def _rule_for(entry: Entry, rules: Rules) -> str | None:
+    """What is ignored may be anything, so the core must not store it. Nor does the original copy a sparse tensor."""
+    rule = rules.rule_of(entry.name)
+    is_averaged = rule is None and is_float(entry.tensor)
+    is_passed_over = rule == "keep" or (entry.tensor.layout != torch.strided and not is_averaged)
+    return "share" if is_passed_over else rule
 
 
 def _prefixes_of_holders(root: nn.Module) -> tuple[str, ...]:

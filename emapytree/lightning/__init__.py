@@ -6,3 +6,5 @@ from ._callback import EMACallback
 from ._checkpoint import averaged_weights
 
 __all__ = ["EMACallback", "averaged_weights"]
+# A pickle names a class by its module, which must be one that stays.
+EMACallback.__module__ = __name__

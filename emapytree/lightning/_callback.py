@@ -78,7 +78,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         device: str | int | torch.device | None = None,
         rules: Mapping[str, str] | None = None,
         trainable_only: bool = False,
-        on_nonfinite: str = "propagate",
+        on_nonfinite: str = "skip",
         on_change: str = "raise",
         overlap: bool = False,
         ema_pytree: Any = None,
@@ -304,7 +304,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
             return dict(self._loaded or {})
         self._catch_up()  # An earlier callback, or an exception, may save before our turn.
         return {
-            "ema": self.ema.state_dict(),
+            "ema": integration.state_of(self.ema),
             "keys": integration.state_keys(self.ema),
             "averaging": self.ema.is_averaging,
         }

@@ -17,3 +17,5 @@ from ._synthesis import sweep, synthesize
 from ._tracker import PostHocEMA
 
 __all__ = ["PostHocEMA", "sweep", "synthesize"]
+# A pickle names a class by its module, which must be one that stays.
+PostHocEMA.__module__ = __name__

@@ -70,7 +70,6 @@ def test_a_source_whose_data_is_replaced_is_followed(store, rate, skips):
     pairs = pairs_of([*map(torch.nn.Parameter, sources()), torch.randn(64, 2)[:, 0]], store)
     expected = [pair.targets[0].to(torch.float64, copy=True) for pair in pairs]
     work = Pass(pairs, skips)
-    assert not work.reads_pointers
     for seed in range(3):
         for pair, values in zip(pairs, expected):
             pair.source.data = torch.empty_strided(pair.source.shape, pair.source.stride()).normal_()

@@ -75,7 +75,7 @@ def test_both_kernels_give_the_same_bits(live, store, monkeypatch):
 )
 def test_a_pass_knows_its_kernels_before_it_has_run(source, is_averaged, names):
     work = Pass([Pair([source.clone()], source, is_averaged)], skips=True)
-    assert work.names() == names and work.reads_pointers == ("numba" in names)
+    assert work.names() == names
     work.run([0.5], 0)
     assert work.names() == names
 
@@ -85,7 +85,7 @@ def test_a_pass_that_has_said_that_it_reads_no_pointers_never_does(monkeypatch):
     work = halfway()
     monkeypatch.setenv("EMAPYTREE_KERNEL", "auto")
     work.run([0.5], 0)
-    assert work.names() == {"foreach"} and not work.reads_pointers
+    assert work.names() == {"foreach"}
 
 
 def test_the_kernel_writes_nothing_outside_its_leaves():
@@ -178,4 +178,3 @@ def test_staging_through_bounded_buffers_changes_no_bit(store, kernel, monkeypat
     same_averages(staged, direct)
     assert [(buffer.dtype, buffer.nbytes) for buffer in buffers] == [(torch.bfloat16, 50_000)] * 2
     assert [staged.take_skipped(wait=False) for _ in range(2)] == [6, None]
-    assert staged.reads_pointers == (kernel == "numba")

@@ -45,21 +45,20 @@ def billion():
     return shapes
 
 
-def on_meta(shapes, live=F32, store=F32, trained=True, copies=1, mirror=False):
+def on_meta(shapes, live=F32, store=F32, copies=1, mirror=False):
     def new(shape, dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     averaged = store.is_floating_point
     return [
-        Pair(
-            [new(s, store) for _ in range(copies)], new(s, live), averaged, trained, 0, new(s, live) if mirror else None
-        )
+        Pair([new(s, store) for _ in range(copies)], new(s, live), averaged, 0, new(s, live) if mirror else None)
         for s in shapes
     ]
 
 
 def measured(pairs, rates):
-    work = Pass(pairs)
+    work = Pass(pairs, skips=True)
+    work.run(rates, 0)
     with Meter() as meter:
         work.run(rates, 0)
     assert meter.peak <= 256 * 2**20
@@ -72,18 +71,15 @@ def measured(pairs, rates):
         ({}, 10),
         ({"live": BF16}, 150),
         ({"live": BF16, "store": BF16}, 1000),
-        ({"trained": False}, 200),
         ({"live": BF16, "mirror": True}, 700),
     ],
-    ids=["fp32", "from bf16", "into bf16", "frozen", "with a view"],
+    ids=["fp32", "from bf16", "into bf16", "with a view"],
 )
 def test_a_billion_parameters_take_few_operations_and_bounded_memory(billion, options, most):
     assert 0 < measured(on_meta(billion, **options), [0.001]) <= most
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"trained": False}, {"live": BF16, "mirror": True}, {"live": BF16, "store": torch.float16}]
-)
+@pytest.mark.parametrize("options", [{}, {"live": BF16, "mirror": True}, {"live": BF16, "store": torch.float16}])
 @pytest.mark.parametrize("rates", [[0.01, 0.6, 0.1], [1.0, 1.0, 1.0]])
 def test_more_leaves_take_no_more_operations(options, rates):
     def operations(count):
@@ -106,28 +102,11 @@ def as_on_a_device(monkeypatch):
     return waits
 
 
-@pytest.mark.parametrize(("live", "store"), [(F32, F32), (BF16, F32), (BF16, BF16)])
-def test_a_device_keeps_infinities_and_is_waited_for_once_a_plan(as_on_a_device, live, store):
-    sources = [torch.randn(70, 30).to(live).T, *(torch.randn(50).to(live) for _ in range(3))]
-    sources[1][0] = -math.inf  # A trained mask.
-    pairs = [Pair([source.to(store, copy=True)], source, True, place < 3) for place, source in enumerate(sources)]
-    expected, work = [source.double() for source in sources], Pass(pairs)
-    for step in range(3):
-        for source in sources:
-            source += 1
-        sources[3][0] = math.inf if step == 1 else 0
-        work.run([0.25], step)
-        expected = [0.75 * old + 0.25 * source.double() for old, source in zip(expected, sources)]
-    assert len(as_on_a_device) == (store == F32)
-    for pair, values in zip(pairs, expected):
-        torch.testing.assert_close(pair.targets[0].double(), values, rtol=0, atol=24 * torch.finfo(store).eps)
-
-
 def test_the_look_for_nans_takes_a_few_operations_and_one_wait(as_on_a_device):
     def look(count, mask):
         sources = [torch.ones(3, dtype=dtype) for dtype in (F32, BF16, torch.int64) for _ in range(count)]
         sources[0][0] = mask
-        work = Pass([Pair([source.clone()], source, source.is_floating_point()) for source in sources])
+        work = Pass([Pair([source.clone()], source, source.is_floating_point()) for source in sources], skips=False)
         if mask:
             work.find_nonfinite()  # A new suspect costs a second wait.
         as_on_a_device.clear()
@@ -145,4 +124,4 @@ def test_the_look_for_nans_takes_a_few_operations_and_one_wait(as_on_a_device):
 def test_a_norm_that_overflows_is_only_a_suspect(as_on_a_device):
     huge = torch.full((9,), 6e4).half()
     assert nonfinite.look_finite([huge]).tolist() == [False]
-    assert Pass([Pair([torch.zeros(9)], huge, True)]).find_nonfinite() is None
+    assert Pass([Pair([torch.zeros(9)], huge, True)], skips=False).find_nonfinite() is None

@@ -1,6 +1,7 @@
 """What a release wrote loads and continues. release.py made the fixtures."""
 
 import pickle
+import re
 
 import pytest
 import torch
@@ -11,9 +12,18 @@ from emapytree.lightning import averaged_weights
 from emapytree.schedules import Constant
 
 import release
-from helpers import FIXTURES, close, same
+import helpers
+from helpers import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
+
+
+def close(found, expected, tolerance=1e-5):
+    """The text of a state's settings is not the same in each release."""
+    values = (
+        {key: value for key, value in helpers.tensors(each).items() if key != "settings"} for each in (found, expected)
+    )
+    helpers.close(*values, tolerance)
 
 
 class Release:
@@ -45,6 +55,8 @@ def later(request):
 )
 def test_a_pickle_continues_as_it_did_in_its_release(old, name, kernel):
     average = old.unpickled(name)
+    if name != "supplied-overlapped":  # That supplied model came with hooks of the old release.
+        assert not re.search(rb"emapytree[\w.]*\._", pickle.dumps(average))
     again = pickle.loads(pickle.dumps(average))
     for each in (average, again):
         close(release.advance(each), old.expected[name], 1e-6)
@@ -70,7 +82,7 @@ def test_a_pickled_export_runs_its_own_weights(name):
 def test_the_state_of_a_pruned_and_spectrally_normalised_model_loads_whole(old):
     ema = EMAPytree(release.special(), schedule=Constant(0.5))
     ema.load_state_dict(old.expected["special"])
-    same(ema, old.expected["special"])
+    close(ema, old.expected["special"], 0)
 
 
 def test_a_lightning_checkpoint_resumes_and_exports(old):
@@ -96,7 +108,11 @@ def test_a_pickled_callback_trains(old, framework, tmp_path):
 @pytest.mark.parametrize("kind", ["ema", "emamodel"])
 def test_a_pickled_stand_in_continues(later, kind, dtype):
     name = f"compat-{kind}-{dtype}"
-    close(release.advance_stand_in(*later.unpickled(name)), later.expected[name], 1e-6)
+    pair = later.unpickled(name)
+    again = pickle.dumps(pair)
+    assert not re.search(rb"emapytree[\w.]*\._", again)
+    for each in (pair, pickle.loads(again)):
+        close(release.advance_stand_in(*each), later.expected[name], 1e-6)
 
 
 def test_a_pickled_view_with_shared_leaves_runs(later):

@@ -23,7 +23,7 @@ from .dtensor import Sharding, is_dtensor, local
 from .flat import LAYOUTS
 from .interface import Group, Layout, ShardedModule
 
-__all__ = ["Layout", "ShardedModule", "Sharding", "is_dtensor", "local", "marks"]
+__all__ = ["Group", "Layout", "ShardedModule", "Sharding", "is_dtensor", "local", "marks"]
 
 
 # Tensors.

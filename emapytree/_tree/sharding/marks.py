@@ -12,7 +12,11 @@ from ..._base import torch_private
 
 
 def is_fsdp2(module: nn.Module) -> bool:
-    return hasattr(type(module), "reshard") and hasattr(type(module), "_get_fsdp_state")
+    # Before release 2.6, torch has the class in the second of these modules.
+    for name in ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"):
+        if kind := getattr(sys.modules.get(name), "FSDPModule", None):
+            return isinstance(module, kind)
+    return False
 
 
 def fsdp2_modules() -> list[Any]:

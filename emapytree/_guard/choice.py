@@ -2,17 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
-from ... import _kernels
-from ..._tree import leaves
+from .. import _kernels
 from . import plain
-
-_LAYOUT = attrgetter("layout")
 
 # One change of each kind that a probe must notice, to a tree that holds a 2 by 2 tensor under "w".
 _CHANGES: dict[str, Callable[[dict[str, Any]], object]] = {
@@ -28,9 +23,7 @@ _CHANGES: dict[str, Callable[[dict[str, Any]], object]] = {
 class AnyProbe(Protocol):
     """What a guard asks of a probe. `plain.Probe` documents it."""
 
-    def record(self) -> None: ...
-
-    def is_valid(self) -> bool: ...
+    def holds(self) -> bool: ...
 
 
 def quickest_probe() -> Callable[..., AnyProbe]:
@@ -43,28 +36,9 @@ def quickest_probe() -> Callable[..., AnyProbe]:
     return plain.Probe
 
 
-def likeness(values: list[Any]) -> Any:
-    """A `compiled.Likeness` of these leaves, or None if there is no compiler or it could not read them."""
-    compiled = _compiled_module()
-    if compiled is None or not are_plain(values):
-        return None
-    if not all(value.is_cpu or value.is_cuda for value in values):  # Elsewhere a pointer need not be an address.
-        return None
-    return compiled.Likeness(values)
-
-
-def are_plain(values: list[Any]) -> bool:
-    """Whether these leaves, at least one, are all tensors of which the compiled probe sees everything that matters."""
-    if not set(map(type, values)).issubset(leaves.PLAIN):
-        return False
-    if set(map(_LAYOUT, values)) != {torch.strided}:
-        return False
-    return not any(map(Tensor.is_neg, values)) and not any(map(Tensor.is_conj, values))
-
-
 def _compiled_module() -> Any:
     """compiled.py, or None if Numba is missing or switched off, or if its probe fails the trial."""
-    module = _kernels.compiled("_update.guard.compiled", "numba")
+    module = _kernels.compiled("_guard.compiled", "numba")
     if module is None or not _works(module.Probe):
         return None
     return module
@@ -84,6 +58,6 @@ def _notices(probe_class: Any, change: Callable[[dict[str, Any]], object]) -> bo
     tree = {"w": tensor}
     alias = tensor.detach()  # It keeps the old memory in use, so that a clone cannot get the same address.
     probe = probe_class(plain.Entries([tree], ["w"], [tensor]), [tree], [tensor], [alias])
-    was_valid = probe.is_valid()
+    held_at_first = probe.holds()
     change(tree)
-    return was_valid and not probe.is_valid()
+    return held_at_first and not probe.holds()

@@ -1,13 +1,10 @@
-"""Where an update runs: `Inline`, at once, or with `Overlap`, while training goes on.
-
-Pickles name both classes by this module.
-"""
+"""`overlap=True`: an update that runs while training goes on."""
 
 import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,65 +13,33 @@ from torch import Tensor
 from .._base import graphs, interrupts
 from .._kernels import Pass, staging
 
-_CANNOT_WAIT = (
-    "A graph cannot wait for an update in the background, so it would read a half-written average. Set "
-    "ema.overlap = False first."
-)
 _WORKER_NAME = "emapytree"
 
 # The CUDA stream on which updates run, for each GPU that has averages.
 _SideStreams = dict[torch.device, Any]
 
 
-class Inline:
-    """The plain runner, whose update has finished by the time `run` returns. It also defines what a runner does."""
-
-    error: BaseException | None = None  # What an update in the background has raised, until `wait` raises it.
-    overlaps = False  # Whether an update may still be in flight after `run`.
-
-    def run(self, work: Pass, rates: Sequence[float], seed: int, done: list[Any], then: Callable[[], None]) -> None:
-        """Call `work.run(rates, seed, done)`, and `then` after it. After an interrupt, the same call does the rest."""
-        work.run(rates, seed, done)
-        then()
-
-    def wait(self, *hook_arguments: Any) -> None:
-        """Return once no update is in flight, or raise what that update raised. It can serve as a module's hook."""
-
-    @contextlib.contextmanager
-    def idle(self) -> Iterator[None]:
-        """`wait`, as a context manager."""
-        self.wait()
-        yield
-
-    def forget(self) -> None:
-        """Let go of whatever was kept for the last pass."""
-
-
-class Overlap(Inline):
+class Overlap:
     """Runs an update on a CUDA side stream, or on a thread if the averages are on the host. One runs at a time.
 
     It owns a snapshot of the live values, and the update reads nothing else: training may write, move or free
     its weights as soon as `run` returns, in ways that no check could see.
     """
 
-    overlaps = True  # The engine sets this to False when it is done with the runner, whose hooks may outlast that.
-
     def __init__(self) -> None:
-        self.error = None
+        self._error: BaseException | None = None  # What an update has raised, until `wait` raises it.
         self._thread: threading.Thread | None = None
         # An interrupted `run` may have started a thread that it never noted. The lock keeps the next one behind it.
         self._turn = threading.Lock()
         self._streams: _SideStreams = {}
         self._snapshot: _Snapshot | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Overlap, ()
-
-    def run(self, work: Pass, rates: Sequence[float], seed: int, done: list[Any], then: Callable[[], None]) -> None:
-        self.join()
+    def run(self, work: Pass, rates: Sequence[float], seed: int, done: list[Any]) -> None:
+        """Start `work.run(rates, seed, done)`. After an interrupt, the same call does the rest."""
+        self._join()
         snapshot = self._snapshot_for(work)
         if snapshot is None:
-            super().run(work, rates, seed, done, then)
+            work.run(rates, seed, done)
             return
         arrivals = snapshot.take(work, self._streams)
 
@@ -85,7 +50,6 @@ class Overlap(Inline):
                 for event in arrivals:
                     event.synchronize()
                 snapshot.work.run(rates, seed, done)
-                then()
 
         if snapshot.is_on_host:
             thread = threading.Thread(target=self._in_thread, args=(update, snapshot.first_gpu), name=_WORKER_NAME)
@@ -108,34 +72,37 @@ class Overlap(Inline):
                 torch.cuda.set_device(gpu)  # A new thread starts on GPU 0, and would make a context there.
             update()
         except BaseException as error:
-            self.error = error
+            self._error = error
 
-    def join(self) -> None:
-        """Wait for the thread, and have each GPU's current stream wait for its side stream. It raises no late error."""
+    def _join(self) -> None:
+        """Wait for the thread, and have each GPU's current stream wait for its side stream."""
         thread = self._thread
         if thread is not None and thread is not threading.current_thread():
             thread.join()
-        if graphs.is_capturing():  # Only a finalizer gets here during a capture, which a stream's wait would spoil.
+        if graphs.is_capturing():  # A stream's wait would spoil the capture, which began by waiting for the device.
             return
         for device, stream in self._streams.items():
             torch.cuda.current_stream(device).wait_stream(stream)
 
-    def wait(self, *hook_arguments: Any) -> None:
-        if not self.overlaps:
+    def wait(self) -> None:
+        """Return once no update is in flight, or raise what that update raised."""
+        if self._snapshot is None:
             return
-        if torch.compiler.is_dynamo_compiling():
-            graphs.call_outside_graph(_CANNOT_WAIT, Overlap.wait, self)
-            return
-        if graphs.is_capturing():
-            raise RuntimeError(_CANNOT_WAIT)
-        self.join()
-        error = self.error
+        self._join()
+        error = self._error
         if error is not None:
-            self.error = None
+            self._error = None
             raise error
 
+    def stand_in_for(self, work: Pass) -> Pass:
+        """The pass that really runs when this one is given to `run`."""
+        if self._snapshot is not None and self._snapshot.serves(work):
+            return self._snapshot.work
+        return work
+
     def forget(self) -> None:
-        self.join()
+        """Let go of the snapshot."""
+        self._join()
         self._snapshot = None
 
 
@@ -156,7 +123,7 @@ class _Snapshot:
         averages = [pair.targets[0] for pair in pairs]
         buffers = staging.buffers_like(original.sources, [average.device for average in averages])
         copies = [_laid_out_like(buffer, average) for buffer, average in zip(buffers, averages)]
-        self.work = Pass([pair.with_source(copy) for pair, copy in zip(pairs, copies)])
+        self.work = Pass([pair.with_source(copy) for pair, copy in zip(pairs, copies)], original.skips)
         self._transfer = staging.Transfer(copies, original.sources)
 
         self.gpus = {copy.device for copy in copies if copy.is_cuda}

@@ -4,12 +4,12 @@ It runs at each update, over every leaf. So its loops are written with `map`, wh
 """
 
 from collections.abc import Iterator
-from operator import attrgetter, eq, is_
+from operator import attrgetter, eq, getitem, is_
 from typing import Any, NamedTuple
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-from ..._base import torch_private
+from .._base import torch_private
 
 _DTYPE = attrgetter("dtype")
 
@@ -28,8 +28,9 @@ class Probe:
     Args:
         entries: Each must still hold the very same object.
         dicts: Each must keep its length, which shows that it has no new entry.
-        tensors: Each must keep its pointer and the size of its storage, and its *form*: shape, strides and dtype.
-        private: Each must keep its pointer and the size of its storage. Nobody else can change its form.
+        tensors: Each must keep its pointer, which freeing or resizing its storage changes too, and its *form*: its
+            shape, strides and dtype.
+        private: Each must keep its pointer. Nobody else can change its form.
     """
 
     def __init__(
@@ -38,42 +39,23 @@ class Probe:
         self._entries = entries
         self._dicts = dicts
         self._tensors = tensors
-        self._private = private
-        # A private tensor stays on its storage, so that need not be fetched at each check.
-        storages = [tensor.untyped_storage() for tensor in private]
-        self._private_storages = [storage for storage in storages if storage.resizable()]
-        self.record()
+        self._all_tensors = tensors + private
+        self._recorded_numbers = self._numbers()
+        self._recorded_forms = list(self._forms())
 
-    def record(self) -> None:
-        """Accept the memory and the forms that the tensors have now."""
-        with torch_private.without_subclasses():
-            self._recorded_numbers = self._numbers()
-            self._record_forms()
-
-    def is_valid(self) -> bool:
+    def holds(self) -> bool:
         """Whether everything is as recorded."""
         try:
-            with torch_private.without_subclasses():
-                return self._has_same_entries() and self._numbers() == self._recorded_numbers and self._has_same_forms()
+            return self._has_same_entries() and self._numbers() == self._recorded_numbers and self._has_same_forms()
         except (KeyError, RuntimeError):  # A key is gone, or a tensor has become one without strides.
             return False
 
     def _has_same_entries(self) -> bool:
-        values_now = map(dict.__getitem__, self._entries.dicts, self._entries.keys)
+        values_now = map(getitem, self._entries.dicts, self._entries.keys)
         return all(map(is_, values_now, self._entries.values))
 
     def _numbers(self) -> list[int]:
-        """The dicts' lengths, and the tensors' pointers and storage sizes."""
-        return [
-            *map(len, self._dicts),
-            *map(Tensor.data_ptr, self._tensors),
-            *map(UntypedStorage.nbytes, map(Tensor.untyped_storage, self._tensors)),
-            *map(Tensor.data_ptr, self._private),
-            *map(UntypedStorage.nbytes, self._private_storages),
-        ]
-
-    def _record_forms(self) -> None:
-        self._recorded_forms = list(self._forms())
+        return [*map(len, self._dicts), *map(Tensor.data_ptr, self._all_tensors)]
 
     def _has_same_forms(self) -> bool:
         return all(map(eq, self._forms(), self._recorded_forms))
@@ -89,8 +71,8 @@ class Probe:
 class QuickProbe(Probe):
     """Has torch compare the forms, in a fifth of the time."""
 
-    def _record_forms(self) -> None:
-        super()._record_forms()
+    def __init__(self, *watched: Any) -> None:
+        super().__init__(*watched)
         self._torch_sees_same_forms = torch_private.form_check(self._tensors)
 
     def _has_same_forms(self) -> bool:

@@ -4,7 +4,7 @@ What it reads:
 
 - A dict's entries, through `PyDict_Next` and `PyDict_GetItem` of Python's C API. Objects are compared by address.
 - A dict's length, from the word that follows the object's header, as the macro `PyDict_GET_SIZE` does.
-- A tensor's pointer, storage size, dtype, shape and strides, through the `aoti_torch_get_*` functions of torch's
+- A tensor's pointer, dtype, shape and strides, through the `aoti_torch_get_*` functions of torch's
   stable C interface. They take a *handle*: the address of the field in which the Python object keeps its C++ tensor.
 
 Why that is safe:
@@ -30,8 +30,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
-from ..._base import torch_private
-from ..._kernels.jit import compile_builtin, pointer, prefetch
+from .._base import torch_private
+from .._kernels.jit import compile_builtin, pointer, prefetch
 from .plain import Entries
 
 
@@ -45,25 +45,12 @@ def _fields(names: str) -> Any:
 # `position` is where the entry was last seen to stand in its dict.
 _ENTRY = _fields("dict key value position")
 _DICT = _fields("dict length")
-# `detail` says which of the later fields count. The tensor's `dim` rows in the table of axes start at `first_axis`.
-_TENSOR = _fields("handle detail first_axis data_ptr storage_size dtype dim device_type device_index storage_offset")
+# Of a private tensor only the pointer counts. Another has `dim` rows in the table of axes, from `first_axis` on.
+_TENSOR = _fields("handle is_private first_axis data_ptr dtype dim")
 _AXIS = _fields("length stride")
 # The only row of this table has the addresses of the C functions. They differ from one process to the next, so they
 # cannot be part of code that is cached on disk.
-_API = _fields(
-    "PyDict_GetItem PyDict_Next get_data_ptr get_storage_size get_dtype get_dim get_sizes get_strides "
-    "get_device_type get_device_index get_storage_offset"
-)
-
-# The values of a tensor's `detail`. Each includes those before it.
-_MEMORY = 0  # The pointer and the size of the storage.
-_FORM = 1  # The dtype, the shape and the strides.
-_LOCATION = 2  # The device and the offset. An unchanged pointer implies both, so only a `Likeness` needs them.
-
-# What a scan does before it compares.
-_ONLY_COMPARE = 0
-_RECORD_ALL = 1
-_RECORD_POINTERS = 2
+_API = _fields("PyDict_GetItem PyDict_Next get_data_ptr get_dtype get_dim get_sizes get_strides")
 
 # Stands for the answer of a getter that has failed. No true answer is -2.
 _FAILED = -2
@@ -77,54 +64,24 @@ class Probe:
         self, entries: Entries, dicts: list[dict[Any, Any]], tensors: list[Tensor], private: list[Tensor]
     ) -> None:
         self._kept_alive = (entries, dicts, tensors, private)
-        dims = [tensor.dim() for tensor in tensors] + [0] * len(private)
-        details = [_FORM] * len(tensors) + [_MEMORY] * len(private)
-        self._scan = _scan_of(entries, dicts, _tensor_table(tensors + private, dims, details))
-        self.record()
+        self._scan = _scan_of(entries, dicts, _tensor_table(tensors, private))
+        self._scan(True)
 
-    def record(self) -> None:
-        self._scan(_RECORD_ALL)
-
-    def is_valid(self) -> bool:
-        return self._scan(_ONLY_COMPARE)
+    def holds(self) -> bool:
+        return self._scan(False)
 
 
-class Likeness:
-    """Recognises plain tensors that differ from some earlier ones only in their addresses.
-
-    It holds no tensor. Each call puts the handles of the tensors that it is given into the table before it scans.
-    """
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        dims = [tensor.dim() for tensor in tensors]
-        self._table = _tensor_table(tensors, dims, [_LOCATION] * len(tensors))
-        self._scan = _scan_of(Entries([], [], []), [], self._table)
-        self._scan(_RECORD_ALL)
-        self._offsets = np.array([tensor.storage_offset() * tensor.element_size() for tensor in tensors])
-        self._count_with_memory = np.count_nonzero(self._table["data_ptr"])
-
-    def storage_addresses(self, tensors: list[Tensor]) -> list[int] | None:
-        """Where the storages of these tensors start, or None if they differ from the earlier ones in more than that."""
-        self._table["handle"] = _handles(tensors)
-        if not self._scan(_RECORD_POINTERS):
-            return None
-        pointers = self._table["data_ptr"]
-        if np.count_nonzero(pointers) != self._count_with_memory:
-            return None
-        return (pointers - self._offsets).tolist()  # type: ignore[no-any-return]
-
-
-def _tensor_table(tensors: list[Tensor], dims: list[int], details: list[int]) -> Any:
+def _tensor_table(tensors: list[Tensor], private: list[Tensor]) -> Any:
     """A row for each tensor, in which a scan has yet to record what torch says."""
-    table = np.zeros(len(tensors), _TENSOR)
-    table["handle"] = _handles(tensors)
-    table["detail"] = details
-    table["dim"] = dims
+    table = np.zeros(len(tensors) + len(private), _TENSOR)
+    table["handle"] = _addresses(tensors + private) + _handle_offset()
+    table["is_private"][len(tensors) :] = 1
+    table["dim"][: len(tensors)] = [tensor.dim() for tensor in tensors]
     table["first_axis"] = table["dim"].cumsum() - table["dim"]
     return table
 
 
-def _scan_of(entries: Entries, dicts: list[dict[Any, Any]], tensor_table: Any) -> Callable[[int], bool]:
+def _scan_of(entries: Entries, dicts: list[dict[Any, Any]], tensor_table: Any) -> Callable[[bool], bool]:
     """The compiled `_scan`, with all its tables bound to it."""
     entry_table = np.zeros(len(entries.dicts), _ENTRY)
     entry_table["dict"] = _addresses(entries.dicts)
@@ -141,10 +98,6 @@ def _scan_of(entries: Entries, dicts: list[dict[Any, Any]], tensor_table: Any) -
 
 def _addresses(objects: Sequence[Any]) -> Any:
     return np.fromiter(map(id, objects), np.int64, len(objects))
-
-
-def _handles(tensors: list[Tensor]) -> Any:
-    return _addresses(tensors) + _handle_offset()
 
 
 @functools.cache
@@ -166,22 +119,19 @@ def _api_table() -> Any:
 @functools.cache
 def _compiled_scan() -> Any:
     tables = [numba.from_dtype(row)[::1] for row in (_API, _ENTRY, _DICT, _TENSOR, _AXIS)]
-    return compile_builtin(_scan, types.boolean(*tables, types.int64))
+    return compile_builtin(_scan, types.boolean(*tables, types.boolean))
 
 
 # The compiled code. The objects that it looks at are scattered over the heap, so each loop prefetches those of a later
 # row. Without that, most of the time goes on waiting for memory.
 
 
-def _scan(api_table: Any, entries: Any, dicts: Any, tensors: Any, axes: Any, mode: int) -> bool:
-    """Record what `mode` asks for, and then say whether everything is as the tables have it."""
+def _scan(api_table: Any, entries: Any, dicts: Any, tensors: Any, axes: Any, is_first: bool) -> bool:
+    """Say whether everything is as the tables have it. The first scan fills them in."""
     api = api_table[0]
-    if mode == _RECORD_ALL:
+    if is_first:
         _record_positions(api, entries)
         _record_tensors(api, tensors, axes)
-    elif mode == _RECORD_POINTERS:
-        for tensor in tensors:
-            tensor.data_ptr = _ask(api.get_data_ptr, tensor.handle)
     return bool(_entries_agree(api, entries) and _lengths_agree(dicts) and _tensors_agree(api, tensors, axes))
 
 
@@ -240,19 +190,11 @@ def _tensors_agree(api: Any, tensors: Any, axes: Any) -> bool:
             prefetch(cpp_tensor + 64 * line)
 
         tensor = tensors[index]
-        if not _memory_agrees(api, tensor):
+        if not _answers(api.get_data_ptr, tensor.handle, tensor.data_ptr):
             return False
-        if tensor.detail >= _FORM and not _form_agrees(api, tensor, axes):
-            return False
-        if tensor.detail >= _LOCATION and not _location_agrees(api, tensor):
+        if not tensor.is_private and not _form_agrees(api, tensor, axes):
             return False
     return True
-
-
-@register_jitable
-def _memory_agrees(api: Any, tensor: Any) -> Any:
-    same_pointer = _answers(api.get_data_ptr, tensor.handle, tensor.data_ptr)
-    return same_pointer and _answers(api.get_storage_size, tensor.handle, tensor.storage_size)
 
 
 @register_jitable(inline="always")  # A call would count references to `axes`, once for each tensor.
@@ -273,27 +215,13 @@ def _form_agrees(api: Any, tensor: Any, axes: Any) -> bool:
 
 
 @register_jitable
-def _location_agrees(api: Any, tensor: Any) -> Any:
-    return (
-        _answers(api.get_device_type, tensor.handle, tensor.device_type)
-        and _answers(api.get_device_index, tensor.handle, tensor.device_index)
-        and _answers(api.get_storage_offset, tensor.handle, tensor.storage_offset)
-    )
-
-
-@register_jitable
 def _record_tensors(api: Any, tensors: Any, axes: Any) -> None:
     """Write what torch says into the tables. `dim` stays as it is, since the table of axes has room for no other."""
     for tensor in tensors:
         tensor.data_ptr = _ask(api.get_data_ptr, tensor.handle)
-        tensor.storage_size = _ask(api.get_storage_size, tensor.handle)
-        if tensor.detail >= _FORM:
+        if not tensor.is_private:
             tensor.dtype = _ask(api.get_dtype, tensor.handle)
             _record_axes(api, tensor, axes)
-        if tensor.detail >= _LOCATION:
-            tensor.device_type = _ask(api.get_device_type, tensor.handle)
-            tensor.device_index = _ask(api.get_device_index, tensor.handle)
-            tensor.storage_offset = _ask(api.get_storage_offset, tensor.handle)
 
 
 @register_jitable

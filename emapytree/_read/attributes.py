@@ -1,0 +1,166 @@
+"""The plain attributes of the view's modules, such as a temperature. Each follows the live one when that changes."""
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base import torch_private
+from .._tree import leaves
+from .._tree.walk import SCALARS, SkippedByWalk, Walk, wrapped_child
+from . import closures, quirks
+from .aliases import Aliases
+
+# A change inside an attribute is seen too, as in `config.temperature` or PEFT's `scaling["default"]`. The search ends
+# at this depth, and at a container that is too long to be settings, such as a vocabulary.
+_DEPTH = 3
+_MOST_ITEMS = 256
+# What every module has: its mode, its tensors, its children and its hooks.
+_BUILT_IN = frozenset(vars(nn.Module())) | torch_private.NOT_COPIED
+
+
+class Attributes:
+    """Pairs the modules of a live tree with those of a copy that has just been made of it.
+
+    The check runs at each update and each read, over every module. So it keeps flat lists, which `map` goes through.
+    """
+
+    def __init__(self, live: Walk, own: Walk) -> None:
+        # A wrapper has the prefix of the module inside it, and no copy.
+        own_modules = dict(own.modules)
+        self._pairs = {
+            module: own_modules[prefix]
+            for prefix, module in live.modules
+            if prefix in own_modules and not wrapped_child(module) and not isinstance(module, torch.jit.ScriptModule)
+        }
+        weights = {torch_private.storage_id(leaf) for leaf in live.leaves.values() if leaves.is_inspectable(leaf)}
+        self._tables = [_Table(module, twin, weights, _DEPTH) for module, twin in self._pairs.items()]
+        self._flatten()
+
+    def _flatten(self) -> None:
+        nested = chain.from_iterable(table.with_children() for table in self._tables)
+        distinct = {id(table.live): table for table in nested}.values()  # Many modules hold the same config.
+        self._dicts = [table.live for table in distinct]
+        self._sizes = list(map(len, self._dicts))
+        self._owners = [table.live for table in distinct for _ in table.seen]
+        self._keys = [key for table in distinct for key in table.seen]
+        self._values = [value for table in distinct for value in table.seen.values()]
+        self._mutable = [table.seen[key] for table in distinct for key in table.contents]
+        self._contents = list(map(_contents, self._mutable))
+
+    def have_changed(self) -> bool:
+        if list(map(len, self._dicts)) != self._sizes:
+            return True
+        if not all(map(operator.is_, map(dict.get, self._owners, self._keys), self._values)):
+            return True
+        return bool(self._mutable) and list(map(_contents, self._mutable)) != self._contents
+
+    def follow_changes(self) -> None:
+        if not self.have_changed():
+            return
+        copier = functools.cache(self._copier)  # Most changes are of numbers, which need none.
+        for table in self._tables:
+            table.follow(lambda value: value if type(value) in SCALARS else copier()(value))
+        self._flatten()
+
+    def _copier(self) -> Callable[[Any], Any]:
+        """Copies a value as the whole tree was: what it holds of the live model becomes the view's."""
+        tensors = []
+        for module, twin in self._pairs.items():
+            for table, own_table in zip(torch_private.module_tables(module)[:2], torch_private.module_tables(twin)):
+                tensors += [(leaf, own_table[key]) for key, leaf in table.items() if own_table.get(key) is not None]
+        memo = {id(live): own for live, own in chain(self._pairs.items(), tensors)}
+        aliases = Aliases(tensors)
+
+        def copied(value: Any) -> Any:
+            try:
+                with aliases:
+                    return closures.Redirection(memo, aliases).of(copy.deepcopy(value, memo))
+            except Exception:  # It is such a thing as an open file, which both models can use.
+                return value
+
+        return copied
+
+
+class _Table:
+    """The attributes of a live object, or the items of a live dict, with those of its copy.
+
+    Attributes:
+        seen: The entries that are followed, as they were when last looked at.
+        contents: For those that can change in place, what they held then.
+    """
+
+    def __init__(self, live: Any, own: Any, weights: set[int], depth: int) -> None:
+        self._module = live if isinstance(live, nn.Module) else None
+        self.live: dict[Any, Any] = live if isinstance(live, dict) else vars(live)
+        self._own: dict[Any, Any] = own if isinstance(own, dict) else vars(own)
+        self._weights = weights  # The ids of the live weights' storages. A view of one is a view in the copy too.
+        self._depth = depth
+        self._record()
+
+    def _record(self) -> None:
+        self._size = len(self.live)
+        self.seen: dict[Any, Any] = {key: value for key, value in self.live.items() if self._follows(key, value)}
+        self.contents = {}
+        self._children = []
+        for key, value in self.seen.items():
+            own: Any = self._own.get(key)
+            if type(value) in SCALARS or type(own) is not type(value) or own is value:
+                continue
+            if leaves.is_inspectable(value) and torch_private.storage_id(value) in self._weights:
+                continue
+            if isinstance(value, Tensor | list | set):
+                self.contents[key] = _contents(value)
+            elif self._depth > 1 and _is_settings(value):
+                self._children.append(_Table(value, own, self._weights, self._depth - 1))
+
+    def _follows(self, key: Any, value: Any) -> bool:
+        if self._module is None:
+            return True
+        is_own_state = key in _BUILT_IN or key in quirks.NOT_FOLLOWED or isinstance(value, SkippedByWalk)
+        return not is_own_state and not closures.is_method_name(self._module, key)
+
+    def with_children(self) -> Iterator["_Table"]:
+        yield self
+        for child in self._children:
+            yield from child.with_children()
+
+    def follow(self, copied: Callable[[Any], Any]) -> None:
+        """Give the copy what has changed in the live object. What its user has set there stays until then."""
+        for child in self._children:
+            child.follow(copied)
+        changed = {key for key, value in self.seen.items() if self.live.get(key, self) is not value}
+        changed |= {key for key, was in self.contents.items() if _contents(self.seen[key]) != was}
+        if not changed and len(self.live) == self._size:
+            return
+
+        changed |= {key for key, value in self.live.items() if key not in self.seen and self._follows(key, value)}
+        # A module may leave something out of its copies, as a LightningModule does its trainer.
+        state = self.live if self._module is None else torch_private.state_for_copies(self._module)
+        for key in changed:
+            if key not in state:
+                self._own.pop(key, None)
+            elif getattr(state[key], "grad_fn", None) is None:  # Otherwise it was computed from the raw weights.
+                self._own[key] = copied(state[key])
+        self._record()
+
+
+def _is_settings(value: Any) -> bool:
+    """Whether this is a short dict, or an object such as a config."""
+    if isinstance(value, dict):
+        return len(value) <= _MOST_ITEMS
+    return not callable(value) and type(getattr(value, "__dict__", None)) is dict and len(vars(value)) <= _MOST_ITEMS
+
+
+def _contents(value: Tensor | list[Any] | set[Any]) -> Any:
+    """Changes when a tensor is written, or a short list or set is edited."""
+    if isinstance(value, Tensor):
+        return 0 if value.is_inference() else torch_private.version(value)
+    if len(value) > _MOST_ITEMS:
+        return None
+    return [item if type(item) in SCALARS else id(item) for item in value]
