@@ -19,6 +19,8 @@ TESTS = ROOT / "tests"
 FIXTURES = TESTS / "fixtures"
 # For tests of the arithmetic, whose runs are far too short for their decays.
 may_lag = pytest.mark.filterwarnings("ignore:emapytree. the average (will )?lag")
+# For those whose weights never change.
+may_stand_still = pytest.mark.filterwarnings("ignore:emapytree. the live tree has not changed")
 
 
 def net(width=4):
@@ -33,6 +35,8 @@ def started(tree, decay=0.5, **options):
 
 
 def tensors(tree):
+    if isinstance(tree, EMAPytree):
+        return dict(tree.named_buffers())  # Its state, also inside a swap.
     return tree.state_dict() if isinstance(tree, nn.Module) else tree
 
 

@@ -461,9 +461,9 @@ class Holding(nn.Sequential):
 @pytest.mark.parametrize(
     ("how", "match"),
     [
-        ("lambda", r"ema_model\.project .* live model"),
-        ("hook", r"ema_model\.1\._forward_hooks .* live '0\.bias'"),
-        ("patched", r"ema_model\.0\.forward .* live '0'"),
+        ("lambda", r"Holding\.project holds the live"),
+        ("hook", r"ReLU\._forward_hooks holds the live"),
+        ("patched", r"Linear\.forward holds the live"),
     ],
 )
 def test_a_closure_over_the_live_weights_in_the_callers_own_copy_is_named(how, match):

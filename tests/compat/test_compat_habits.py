@@ -6,16 +6,10 @@ import io
 import pytest
 import torch
 
-from helpers import copied, net, refused, same, started
+from helpers import copied, net, same, started
 
 
-def test_calling_step_says_what_to_call():
-    ema = started(net())
-    with refused(ema, TypeError, r"Call ema.update\(\).*compat.EMAModel"):
-        ema.step(ema.pytree.parameters())
-
-
-def test_step_is_otherwise_an_ordinary_tensor():
+def test_step_is_an_ordinary_tensor():
     ema = started(net())
     file = io.BytesIO()
     torch.save({"step": ema.step}, file)
@@ -23,7 +17,7 @@ def test_step_is_otherwise_an_ordinary_tensor():
     for made in (torch.load(file, weights_only=True)["step"], copy.deepcopy(ema.step), ema.step + 0):
         assert type(made) is torch.Tensor and made == 1
     assert (repr(ema.step), f"{ema.step:03d}") == ("tensor(1)", "001")
-    ema.step.data = torch.tensor(7)
+    ema.step.data.fill_(7)
     ema.update()
     ema.step += 2
     ema.update()
@@ -34,7 +28,7 @@ def test_step_is_otherwise_an_ordinary_tensor():
 def test_copying_to_parameters_without_their_names_says_what_to_call(tree):
     model = net()
     ema, before = started(tree(model)), copied(model)
-    with pytest.raises(ValueError, match=r"ema.copy_to\(model\)"):
+    with pytest.raises(ValueError, match=r"ema.copy_to\(\) with no argument, or with the model"):
         ema.copy_to(model.parameters())
     same(model, before)
 

@@ -1,8 +1,12 @@
 import random
 
+import equinox
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 from torch import nn
 
 from emapytree import EMAOptimizer, EMAPytree, compare
@@ -135,9 +139,97 @@ def test_what_cannot_be_compared_is_refused():
     with pytest.raises(ValueError, match="Average 2 has weights that the model of the first one lacks"):
         compare(loss, ema, started(net()))
     with pytest.raises(TypeError, match="What evaluate returns must be a number"):
-        compare(lambda model: {"loss": 1.0}, ema)
+        compare(lambda model: "1.0", ema)
     with started(model).swapped(), pytest.raises(RuntimeError, match="Cannot compare inside swapped"):
         compare(loss, ema)
+
+
+@pytest.mark.parametrize(
+    "wrap", [float, torch.tensor, lambda x: torch.tensor([[x]]), lambda x: np.array([x]), jnp.array]
+)
+def test_a_score_may_be_any_one_number(wrap):
+    scores = iter([2.0, 1.0])
+    result = compare(lambda model: wrap(next(scores)), *trained(net(), 0.5))
+    assert (result.raw, result.scores) == (2.0, [1.0]) and type(result.raw) is float
+
+
+@pytest.mark.parametrize(("by", "wins"), [("fid", True), ("loss", False)])
+def test_one_of_several_scores_decides_and_all_are_printed(by, wins):
+    (ema,) = trained(net(), 0.5)
+    scores = [{"loss": 1.0, "fid": 9.5, "a\nb": 0.0}, {"loss": 2.0, "fid": 7.25, "a\nb": 0.0}]
+    given = ({key: torch.tensor([value]) for key, value in score.items()} for score in scores)
+    result = compare(lambda model: next(given), ema, by=by)
+    assert [result.raw, *result.scores] == scores and (result.best is ema) == wins
+    header, raw, averaged = str(result).splitlines()
+    assert header.split() == ["weights", "lag", "loss", "fid", repr("a\nb")]
+    assert "9.5" in raw and "7.25" in averaged and averaged.endswith("best") == wins
+    assert compare(lambda model: {"only": loss(model)}, ema).raw.keys() == {"only"}
+
+
+@pytest.mark.parametrize(
+    ("score", "by", "match"),
+    [
+        ({"a": 1, "b": 2}, None, "'a', 'b'.*by="),
+        ({"a": 1}, "fid", "no score 'fid'.*'a'"),
+        ({}, None, "empty"),
+        (1.0, "fid", "returns one number"),
+        ({"a": torch.ones(2)}, "a", r"'a' must be one number, but has shape \(2,\)"),
+        ({"a": np.nan, "b": 1}, "a", "NaN for the raw weights and for every average"),
+    ],
+)
+def test_scores_that_decide_nothing_are_refused_with_the_model_as_it_was(score, by, match):
+    (ema,) = trained(net(), 0.5)
+    before = copied(ema.pytree)
+    with pytest.raises((TypeError, ValueError), match=match):
+        compare(lambda model: score, ema, by=by)
+    same(ema.pytree, before)
+    assert ema.pytree.training
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+def test_keep_best_leaves_the_weights_that_won_in_the_model(maximize):
+    model = net()
+    averages = trained(model, 0.5, 0.9)
+    result = compare(loss, *averages, maximize=maximize)
+    assert result.keep_best() is model
+    assert loss(model.eval()).item() == (max if maximize else min)(result.raw, *result.scores)
+    averages[0].update()
+    with pytest.raises(RuntimeError, match="Call compare again"):
+        result.keep_best()
+
+
+def test_a_jax_tree_is_compared_and_takes_the_best_arrays():
+    params = {"layer": [jnp.ones(2)]}
+    ema = started(params)
+    params = {"layer": [-jnp.ones(2)]}
+    ema.update(params)
+    result = compare(lambda tree: jnp.abs(tree["layer"][0]).sum(), ema)
+    assert (result.raw, result.scores, params["layer"][0].tolist()) == (2, [0], [-1, -1])
+    assert result.keep_best() is params and params["layer"][0].tolist() == [0, 0]
+
+
+@pytest.mark.since("flax", "0.11", "does not register a module as a pytree")
+def test_a_flax_module_is_scored_in_eval_mode_and_left_as_it_was():
+    model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    linear, dropout = model.layers
+    linear.kernel[...] = jnp.ones((2, 2))
+    ema = started(model)
+    linear.kernel[...] = jnp.full((2, 2), 3.0)
+    ema.update()
+    result = compare(lambda model: model(jnp.ones(2)).sum(), ema)
+    assert (result.raw, result.scores, dropout.deterministic, dropout.rngs.count[...]) == (12, [8], False, 0)
+    result.keep_best()
+    assert (linear.kernel[...] == 2).all() and not dropout.deterministic
+
+
+def test_a_model_that_cannot_be_changed_is_told_where_the_winner_is():
+    model = equinox.nn.Linear(2, 2, key=jax.random.key(0))
+    ema = started(model)
+    ema.update(jax.tree.map(lambda leaf: 3 * leaf, model))
+    result = compare(lambda model: jnp.abs(model.weight).sum(), ema)
+    with pytest.raises(TypeError, match=r"'weight'.*result\.best\.export\(\)"):
+        result.keep_best()
+    np.testing.assert_allclose(result.best.export().weight, 2 * model.weight, rtol=1e-6)
 
 
 def test_it_says_why_a_lagging_average_loses():

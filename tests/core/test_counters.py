@@ -13,7 +13,7 @@ from torch import nn
 from emapytree import EMAPytree, functional, schedules
 from emapytree.schedules import Debiased, Linear, NumUpdates, Schedule
 
-from helpers import copied, net, refused, run, same, shift, started
+from helpers import copied, may_stand_still, net, refused, run, same, shift, started
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -35,6 +35,19 @@ def test_a_state_that_is_filled_in_place_resumes(dtype, tmp_path):
     same(view, whole.weights())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_state_that_is_kept_is_one_moment_and_a_clone_of_it_another(dtype):
+    ema = EMAPytree(nn.Conv2d(3, 4, 2).to(dtype, memory_format=torch.channels_last), schedule=Debiased(0.9))
+    run(ema, 10)
+    kept, cloned, then = ema.state_dict(), copied(ema), (ema.weights(), ema.lag)
+    run(ema, 90)
+    now = ema.weights(), ema.lag
+    for state, step, (weights, lag) in ((kept, 100, now), (cloned, 10, then)):
+        ema.load_state_dict(state)
+        assert (ema.step, ema.lag) == (step, lag)
+        same(ema.weights(), weights)
+
+
 def test_a_write_through_the_state_is_not_undone_by_a_cast_view():
     ema = started({"w": torch.ones(1, dtype=torch.bfloat16)})
     view = ema.ema_pytree
@@ -52,6 +65,7 @@ def test_an_assigned_step_counts_as_that_many_updates(assign):
     assert ema().item() == pytest.approx(1e-4)
 
 
+@may_stand_still
 def test_reading_the_step_loses_none():
     ema, stop = started(torch.zeros(1)), threading.Event()
     ema.schedule = lambda t: 0.5 + 0 * int(ema.step)
@@ -67,17 +81,6 @@ def test_reading_the_step_loses_none():
     stop.set()
     logger.join()
     assert ema.step == 3001
-
-
-@pytest.mark.parametrize(
-    ("setting", "value"),
-    [("decay", 0.1), ("rules", {}), ("dtype", torch.float64), ("device", "cpu"), ("trainable_only", True)],
-)
-def test_a_setting_that_cannot_change_says_so(setting, value):
-    ema = started(net())
-    with pytest.warns(UserWarning, match=f"assigning {setting} has no effect"):
-        setattr(ema, setting, value)
-    assert getattr(ema, setting) == value
 
 
 def test_a_decay_may_be_a_number_or_come_with_the_update():
@@ -186,35 +189,11 @@ def test_the_first_matching_rule_wins_among_names_and_globs():
     assert [value.item() for value in ema.weights().values()] == [2, 0, 1, 0]
 
 
-@pytest.mark.parametrize("method", ["reset", "load_weights"])
-def test_given_weights_that_the_warm_up_overwrites_draw_a_warning(method):
-    ema = EMAPytree(net())
-    getattr(ema, method)(net().state_dict())
-    with pytest.warns(UserWarning, match="overwritten.*update_after_step=0"):
-        ema.update()
-
-
-def test_a_load_ends_the_warning_about_given_weights():
-    ema, saved = EMAPytree(net()), EMAPytree(net())
-    saved.update()
-    ema.reset(net().state_dict())
-    ema.load_state_dict(saved.state_dict())
-    run(ema, 10)  # A warning would fail the test.
-    assert ema.step == 11
-
-
 def test_a_tree_that_comes_with_a_step_that_is_not_due_becomes_the_live_one():
     ema = started(torch.zeros(1), update_every=2)
     ema.update(torch.tensor([8.0]))
     ema.update()
     assert ema().item() == 4
-
-
-def test_an_update_that_is_skipped_for_a_nan_counts_as_a_step():
-    ema = started(torch.zeros(1), on_nonfinite="skip")
-    with pytest.warns(UserWarning, match="skipped"):
-        ema.update(torch.tensor([torch.nan]))
-    assert (ema.step, ema().item()) == (2, 0)
 
 
 def test_averaging_begins_with_the_last_copy_of_the_warm_up():

@@ -10,8 +10,6 @@ from emapytree.schedules import Constant
 
 from helpers import close, copied, net, refused, run, same, shift, started
 
-pytestmark = pytest.mark.usefixtures("kernel")
-
 
 @pytest.mark.parametrize(
     "options",
@@ -43,12 +41,32 @@ def test_a_bad_argument_is_named(options):
         EMAPytree(net(), **options)
 
 
-def test_defaults_depend_on_whether_a_schedule_is_given():
+def test_only_the_warm_up_depends_on_whether_a_schedule_is_given():
     plain, scheduled = EMAPytree(net()), EMAPytree(net(), schedule=Constant(0.9))
-    assert (plain.update_after_step, plain.update_every, plain.beta, plain.power) == (100, 10, 0.9999, 2 / 3)
+    assert (plain.update_after_step, plain.update_every, plain.beta, plain.power) == (100, 1, 0.9999, 2 / 3)
     assert (scheduled.update_after_step, scheduled.update_every) == (0, 1)
     with pytest.raises(AttributeError, match=r"ema\.schedule"):
         scheduled.beta = 0.5
+
+
+def test_the_bare_call_follows_the_inverse_gamma_formula_at_each_step():
+    live, expected = torch.zeros((), dtype=torch.float64), 0.0
+    ema = EMAPytree(live)
+    for step in range(1, 301):
+        live.normal_()
+        ema.update()
+        expected += max(1, step - 100) ** (-2 / 3) * (live.item() - expected)
+    assert ema().item() == pytest.approx(expected, abs=1e-12)
+
+
+def test_a_checkpoint_of_the_old_default_resumes_with_a_notice():
+    old, new = EMAPytree(net(), update_every=10), EMAPytree(net())
+    run(old, 125)
+    with pytest.warns(UserWarning, match="update_every is 10 in the checkpoint, but 1 here"):
+        new.load_state_dict(old.state_dict())
+    before = new.weights()["0.weight"]
+    run(new, 1)
+    torch.testing.assert_close(new.weights()["0.weight"], before.lerp(new.pytree[0].weight, 26 ** (-2 / 3)))
 
 
 def test_weights_loaded_after_construction_are_picked_up():
@@ -76,7 +94,7 @@ def test_counters_are_tensors_that_can_be_assigned_or_written():
     assert (before.shape, before.dtype, ema.initted.dtype) == ((), torch.int64, torch.bool)
     ema.initted.data.copy_(torch.tensor(True))
     ema.update(torch.ones(1))
-    assert (ema().item(), before, ema.step) == (0.5, 0, 1)
+    assert (ema().item(), before, ema.step) == (0.5, 1, 1)
     ema.step += 10
     ema.update()
     assert ema.state_dict()["step"] == 12
@@ -120,15 +138,12 @@ def test_tied_paths_cannot_have_two_rules():
         EMAPytree({"a": tied, "b": tied}, rules={"a": "copy", "b": "keep"})
 
 
-def test_trainable_only_stores_no_frozen_parameter_and_warns_when_one_thaws():
+def test_trainable_only_stores_no_frozen_parameter():
     model = net()
     model[0].requires_grad_(False)
     ema = started(model, trainable_only=True)
     assert not [key for key in ema.state_dict() if key.startswith("average/0")]
     net().load_state_dict(ema.weights())
-    model[0].requires_grad_(True)
-    with pytest.warns(UserWarning, match=r"'0\.bias', '0\.weight' now require gradients"):
-        ema.update()
 
 
 def test_weights_are_copies_that_load_strictly():
@@ -151,7 +166,7 @@ def test_weights_are_copies_that_load_strictly():
         ema.weights(torch.int32)
 
 
-@pytest.mark.parametrize("export", ["weights()", "copy_to()", "swapped().__enter__()"])
+@pytest.mark.parametrize("export", ["weights()", "swapped().__enter__()"])
 def test_exporting_after_no_update_warns(export):
     with pytest.warns(UserWarning, match="no update"):
         eval(f"ema.{export}", {"ema": EMAPytree(net())})

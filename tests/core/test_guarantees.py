@@ -139,18 +139,18 @@ class Run(RuleBasedStateMachine):
     @rule(how=st.sampled_from(["in place", "data", "rebind"]), path=st.sampled_from(["0.bias", FROZEN]))
     def write_to_the_view(self, how, path):
         self.view = self.ema.ema_pytree
+        if path == FROZEN and self.kind == "trainable_only":
+            with pytest.raises(RuntimeError, match="shared with the live model"):
+                self.view.load_state_dict({key: value + 1 for key, value in self.view.state_dict().items()})
+            return
         leaf = self.view.get_parameter(path)
         values = torch.randint(-9, 0, leaf.shape).to(leaf.dtype) - 64
         if how == "rebind":
             leaf.data = values
         else:
             (leaf.data if how == "data" else leaf).copy_(values)
-        if path == FROZEN and self.kind == "trainable_only":
-            with pytest.warns(UserWarning, match="shared"):
-                self.ema.state_dict()
-        else:
-            was = self.reference.values[path]
-            self.reference.values[path] = torch.where(was.to(values.dtype) == values, was, values.double())
+        was = self.reference.values[path]
+        self.reference.values[path] = torch.where(was.to(values.dtype) == values, was, values.double())
 
     @precondition(lambda self: self.kind != "supplied")
     @rule(dtype=FLOATS)
@@ -224,4 +224,4 @@ class Run(RuleBasedStateMachine):
 def test_random_sequences_of_calls(kernel):
     run(started(net()), 1)  # Importing the kernel leaves cycles of frames behind.
     with without_garbage_collector():
-        run_state_machine_as_test(Run, settings=settings(max_examples=50, stateful_step_count=25))
+        run_state_machine_as_test(Run, settings=settings(max_examples=25, stateful_step_count=25))

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from emapytree import EMAPytree
+from emapytree import EMAPytree, schedules
 from emapytree.schedules import Constant
 
-from helpers import Reference, close, copied, may_lag, net, refused, run, same, shift, started
+from helpers import Reference, close, copied, may_lag, may_stand_still, net, refused, run, same, shift, started
 
 pytestmark = pytest.mark.usefixtures("kernel")
 HALVES = [torch.bfloat16, torch.float16]
@@ -79,6 +79,7 @@ def test_stochastic_rounding_leaves_the_global_generator_alone_and_ignores_key_o
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, *HALVES])
 @pytest.mark.parametrize("decay", [0.3, 0.9999])
 @may_lag
+@may_stand_still
 def test_constant_weights_do_not_drift(dtype, decay):
     values = torch.cat([torch.randn(500), torch.tensor([0, 1, 1e-7, 65504, -math.inf, math.inf])]).to(dtype)
     tree = {"mask": values, "trained": nn.Parameter(values.clone()), "finite": nn.Parameter(values[:500].clone())}
@@ -88,19 +89,51 @@ def test_constant_weights_do_not_drift(dtype, decay):
     same(ema.weights(), tree)
 
 
-def test_a_mask_that_gains_minus_infinity_later_gives_no_nan():
-    tree = {"mask": torch.zeros(2)}
+@pytest.mark.parametrize("leaf", [torch.Tensor.clone, nn.Parameter])
+def test_a_mask_that_gains_minus_infinity_later_keeps_its_finite_average(leaf):
+    tree = {"mask": leaf(torch.zeros(2))}
     ema = started(tree, 0.9)
-    tree["mask"][0] = -math.inf
-    for _ in range(3):
-        ema.update()
-    assert ema.weights()["mask"].tolist() == [-math.inf, 0]
+    ema.update()
+    tree["mask"].data[0] = -math.inf
+    with pytest.warns(UserWarning, match="'mask' had a NaN or a new infinity"):
+        for _ in range(3):
+            ema.update()
+    assert ema.weights()["mask"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("mode", ["skip", "raise", "propagate"])
+def test_an_infinite_average_takes_a_finite_live_value(mode):
+    tree = {"mask": torch.full((2,), -math.inf)}
+    ema = started(tree, 0.9, on_nonfinite=mode)
+    ema.update()
+    tree["mask"][0] = 3
+    ema.update()
+    assert ema.weights()["mask"].tolist() == [3, -math.inf]
+
+
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"view": True}], ids=str)
+@pytest.mark.parametrize("bad_steps", [(1,), (50,), (200, 201, 250)], ids=str)
+def test_a_nan_that_the_loop_takes_back_is_left_out_and_told_once(bad_steps, options):
+    model = nn.Linear(3, 2).bfloat16()
+    ema, expected = EMAPytree(model, overlap="overlap" in options), model.weight.detach().double()
+    if "view" in options:
+        ema(torch.ones(3).bfloat16())
+    with pytest.warns(UserWarning, match="'weight' had a NaN.*huge finite values") as caught:
+        for step in range(1, 301):
+            nn.init.normal_(model.weight)
+            if step in bad_steps:
+                model.weight.data[1, 2] = math.nan
+            ema.update()
+            moved = expected.lerp(model.weight.detach().double(), max(1, step - 100) ** (-2 / 3))
+            expected = torch.where(moved.isnan(), expected, moved)
+        close({"weight": ema.weights(torch.float32)["weight"]}, {"weight": expected})
+    assert len(caught) == 1 and ema.step == 300
 
 
 @pytest.mark.parametrize("dtype", [None, *HALVES])
 def test_nan_propagates_and_decay_zero_clears_it(dtype):
     tree = {"w": torch.ones(64)}
-    ema = started(tree, 0.9, dtype=dtype)
+    ema = started(tree, 0.9, dtype=dtype, on_nonfinite="propagate")
     tree["w"].view(torch.int32).fill_(0x7FFFFFFF)  # The NaN that rounding noise could carry to zero.
     ema.update()
     assert ema.weights()["w"].isnan().all()
@@ -157,6 +190,16 @@ def test_an_extreme_decay_is_kept_in_float64_and_warned_of_in_float32():
         narrow.update()
 
 
+@pytest.mark.parametrize("given", [False, True])
+@may_lag
+def test_a_decay_that_rises_to_one_draws_no_advice_on_precision(given):
+    cosine = schedules.Cosine(0.996, 1.0, steps=1000)
+    ema = EMAPytree(torch.zeros(1), schedule=0.996 if given else cosine)
+    for step in range(1, 1001):
+        ema.update(torch.ones(1), decay=cosine(step) if given else None)
+    assert ema.weights()[""] == 1
+
+
 @pytest.mark.parametrize("trainable_only", [False, True])
 def test_toggling_requires_grad_changes_nothing(trainable_only):
     model = nn.Linear(2, 2)
@@ -173,7 +216,7 @@ def test_on_nonfinite_protects_the_average(bad):
     tree["w"][1] = bad
     with refused(raising, FloatingPointError, "'w' has a NaN"):
         raising.update()
-    with pytest.warns(UserWarning, match="'w' has a NaN"):
+    with pytest.warns(UserWarning, match="'w' had a NaN"):
         skipping.update()
     tree["w"].fill_(2)
     for ema, step in ((raising, 2), (skipping, 3)):

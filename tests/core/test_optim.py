@@ -220,6 +220,9 @@ def test_a_plain_state_starts_a_fresh_average_and_a_wrong_one_changes_nothing():
     with refused(optimizer.ema, ValueError, "shape"):
         optimizer.load_state_dict(wrap(nn.Linear(3, 2)).state_dict())
     assert optimizer.state
+    with refused(optimizer.ema, ValueError, r"no average.*restart\(\)"):
+        optimizer.load_state_dict(plain.state_dict())
+    optimizer.ema.restart()
     with pytest.warns(UserWarning, match="no average"):
         optimizer.load_state_dict(plain.state_dict())
     train(model, optimizer)

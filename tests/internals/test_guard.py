@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from emapytree._update.guard import choice, compiled, plain
+from emapytree._guard import choice, compiled, plain
 
 PROBES = [plain.Probe, plain.QuickProbe, compiled.Probe]
 SHAPES = [(), (0, 3), (4,), (2, 3, 1, 2)] * 10
@@ -31,9 +31,9 @@ def watched(probe_class, private=()):
 @pytest.mark.parametrize("key", ["w3", "w39"])
 def test_a_change_is_noticed(probe_class, change, key):
     tree, probe = watched(probe_class)
-    assert probe.is_valid()
+    assert probe.holds()
     CHANGES[change](tree, key)
-    assert not probe.is_valid()
+    assert not probe.holds()
 
 
 @pytest.mark.parametrize("probe_class", PROBES)
@@ -42,30 +42,19 @@ def test_new_values_another_order_and_another_mode_are_no_change(probe_class):
     tree["w2"] += 1
     tree["w0"] = tree.pop("w0")
     with torch.autocast("cpu"):
-        assert probe.is_valid()
+        assert probe.holds()
 
 
 @pytest.mark.parametrize("probe_class", PROBES)
-def test_a_move_is_accepted_once_it_is_recorded(probe_class):
+def test_a_private_tensor_that_is_moved_through_an_alias_is_noticed(probe_class):
     private = torch.zeros(5)
-    tree, probe = watched(probe_class, [private])
-    for move in (lambda: tree["w3"].set_(torch.ones(5, 4, 3, 2)), private.detach().share_memory_):
-        move()
-        assert not probe.is_valid()
-        probe.record()
-        assert probe.is_valid()
-
-
-def test_a_likeness_allows_only_other_addresses():
-    likeness = choice.likeness([torch.zeros(2, 3), torch.zeros(5)[1:]])
-    matrix, vector = torch.ones(2, 3), torch.ones(5)
-    assert likeness.storage_addresses([matrix, vector[1:]]) == [matrix.data_ptr(), vector.data_ptr()]
-    for others in ([matrix, vector[:4]], [torch.ones(3, 2).T, vector[1:]], [matrix.to("meta"), vector[1:]]):
-        assert likeness.storage_addresses(others) is None
+    _, probe = watched(probe_class, [private])
+    private.detach().share_memory_()
+    assert not probe.holds()
 
 
 def test_a_probe_that_misses_a_change_is_not_used(monkeypatch, request):
     choice._works.cache_clear()
     request.addfinalizer(choice._works.cache_clear)
-    monkeypatch.setattr(compiled.Probe, "is_valid", lambda self: True)
+    monkeypatch.setattr(compiled.Probe, "holds", lambda self: True)
     assert choice.quickest_probe() is plain.QuickProbe

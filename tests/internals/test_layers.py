@@ -19,11 +19,11 @@ LAYERS = [
     ["_kernels"],
     ["_store"],
     ["functional"],
-    ["_update/guard"],  # The view has a guard too, so this folder lies below the rest of `_update`.
+    ["_guard"],
     ["_read"],
     ["_update"],
-    ["_engine"],
-    ["_settings", "_upgrade", "_module"],
+    ["_average"],
+    ["_upgrade", "_module"],
     ["_ema"],
     ["_compare", "integration", "posthoc"],
     ["_optim"],
@@ -38,8 +38,6 @@ LIGHTNING_FORMAT = PACKAGE / "checkpoints" / "_lightning.py"
 
 
 def part_of(path):
-    if path.is_relative_to(PACKAGE / "_update" / "guard"):
-        return "_update/guard"
     return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 

@@ -55,7 +55,7 @@ def test_update_returns_before_the_work_is_done(monkeypatch):
     assert ema.weights()["w"] == 0.5
 
 
-@pytest.mark.parametrize("read", ["ema(x)", "held(x)", "ema.weights()", "copied(ema)", "copied(held)", "swapped(ema)"])
+@pytest.mark.parametrize("read", ["ema(x)", "ema.weights()", "copied(ema)", "swapped(ema)"])
 def test_every_read_waits(slow, read):
     def swapped(ema):
         with ema.swapped() as model:
@@ -63,22 +63,21 @@ def test_every_read_waits(slow, read):
 
     model, results = net().bfloat16(), []
     averages = [started(model), started(model, overlap=True)]
-    views = [ema.ema_pytree for ema in averages]
     shift(model)
-    for ema, held in zip(averages, views):
+    for ema in averages:
         ema.update()
         x = torch.ones(2, 3).bfloat16()
-        results.append(eval(read, {"ema": ema, "held": held, "x": x, "copied": copied, "swapped": swapped}))
+        results.append(eval(read, {"ema": ema, "x": x, "copied": copied, "swapped": swapped}))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_a_supplied_teacher_waits_when_it_is_called_directly(slow):
-    model, teachers, outputs = net(), [net(), net()], []
-    for teacher, overlap in zip(teachers, (False, True)):
-        ema = started(model, ema_pytree=teacher, overlap=overlap)
-        outputs.append(teacher(torch.ones(2, 3)))
-        assert ema.step == 1
-    assert torch.equal(*outputs)
+@pytest.mark.parametrize("supplied", [False, True])
+def test_an_average_with_a_view_updates_in_the_foreground(monkeypatch, supplied):
+    ema = started(net(), overlap=True, ema_pytree=net() if supplied else None)
+    held = ema.ema_model
+    in_the_worker(monkeypatch, lambda: 1 / 0)
+    run(ema, 2)
+    same(held, ema.weights())
 
 
 WRITES = {
@@ -109,13 +108,12 @@ def test_attached_it_is_right_whatever_happens_between_steps(slow, write, start)
 def test_overlap_can_be_switched_on_and_off(slow):
     model = net().bfloat16()
     plain, switched = started(model), started(model)
-    view = switched.ema_pytree
     for overlap in (True, False):
         switched.overlap = overlap
         run(plain, 1)
         switched.update()
         assert ("emapytree" in [thread.name for thread in threading.enumerate()]) == overlap
-        same(view, plain.weights())
+        same(switched, plain)
 
 
 def test_training_may_go_on_once_the_hook_is_removed(slow):
@@ -132,8 +130,7 @@ def test_training_may_go_on_once_the_hook_is_removed(slow):
 @pytest.mark.parametrize("call", ["update", "state_dict"])
 def test_a_workers_exception_surfaces_on_the_next_call(monkeypatch, call):
     in_the_worker(monkeypatch, lambda: 1 / 0)
-    ema = started(net(), overlap=True, update_every=9)
-    ema._engine.runner.join()
+    ema = started(net(), overlap=True)
     with pytest.raises(ZeroDivisionError):
         getattr(ema, call)()
 
@@ -146,25 +143,6 @@ def test_no_thread_outlives_the_average(monkeypatch):
     assert "emapytree" in [thread.name for thread in threading.enumerate()]
     del ema
     assert "emapytree" not in [thread.name for thread in threading.enumerate()]
-
-
-def test_a_load_into_a_held_view_waits(monkeypatch):
-    model = net()
-    ema = started(model, overlap=True)
-    view, loaded, real = ema.ema_model, copied(net()), _kernels.Pass.run
-    monkeypatch.setattr(_kernels.Pass, "run", lambda *arguments: (time.sleep(0.05), real(*arguments)))
-    ema.update()
-    view.load_state_dict(loaded)
-    same(ema.weights(), loaded)
-
-
-def test_a_held_view_moves_no_memory_under_a_running_update(monkeypatch):
-    ema, finished, real = started(net(), overlap=True), [], _kernels.Pass.run
-    view = ema.ema_model
-    monkeypatch.setattr(_kernels.Pass, "run", lambda *arguments: (time.sleep(0.05), finished.append(real(*arguments))))
-    ema.update()
-    view[0].share_memory()
-    assert finished
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

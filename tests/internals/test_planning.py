@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from emapytree._engine import Engine
+from emapytree._average import Average
 from emapytree._tree.leaves import as_tensor
 from emapytree._tree.walk import Walk
 from emapytree._update.plan import Plan
@@ -17,7 +17,7 @@ def test_an_unchanged_tree_is_planned_once_and_a_skipped_step_looks_at_nothing(m
     ema = started(net(), update_every=3)
     monkeypatch.setattr(Plan, "__init__", None)
     run(ema, 6)
-    monkeypatch.setattr(Engine, "current_plan", None)
+    monkeypatch.setattr(Average, "_current_plan", None)
     run(ema, 2)
     assert ema.step == 9
 

@@ -50,9 +50,6 @@ def test_tensors():
         torch_private.storage_id(tensor) == torch_private.storage_id(tensor[1:]) != torch_private.storage_id(tensor + 1)
     )
     assert torch_private.has_storage(tensor) and not torch_private.has_storage(tensor.to_sparse())
-    assert torch_private.can_set_data(tensor, tensor.half()) and not torch_private.can_set_data(
-        tensor, tensor.to("meta")
-    )
     assert ctypes.c_int64.from_address(id(tensor) + torch_private.handle_offset()).value == tensor._cdata
     assert torch_private.library().aoti_torch_get_data_ptr
     with torch_private.inference_mode(True):
@@ -68,24 +65,14 @@ def test_the_check_of_forms_takes_a_tensor_twice_and_sees_each_change():
         assert not check()
 
 
-def test_subclasses_and_operators():
-    class Quiet(torch.Tensor): ...
-
+def test_subclasses():
     class Loud(torch.Tensor):
         @classmethod
         def __torch_function__(cls, *_, **__):
             return "intercepted"
 
-    kinds = (torch.Tensor, nn.Parameter, Quiet, Loud)
-    assert [torch_private.intercepts_functions(kind) for kind in kinds] == [False, False, False, True]
-    quiet, loud = torch.ones(1).as_subclass(Quiet), torch.ones(1).as_subclass(Loud)
     with torch_private.without_subclasses():
-        assert loud.sum() == 1
-    for mark in (True, None):
-        torch_private.mark_as_parameter(quiet, mark)
-        assert isinstance(quiet, nn.Parameter) == bool(mark)
-    operators = (torch.ops.aten.copy_, torch.ops.aten.add.out, torch.ops.aten.add.Tensor, torch.add)
-    assert list(map(torch_private.declares_writes, operators)) == [True, True, False, False]
+        assert torch.ones(1).as_subclass(Loud).sum() == 1
 
 
 def test_optimizers():
@@ -103,12 +90,14 @@ def test_modules():
     torch_private.convert_own_tensors(model, torch.Tensor.double)
     assert (model.cache.dtype, model[0].weight.dtype) == (torch.float64, torch.float32)
     assert type(model.load_state_dict(model.state_dict())) is torch_private.IncompatibleKeys
+    assert hasattr(model, torch_private.LOADS_TENSORS) and all(
+        hasattr(model, name) for name in torch_private.NOT_COPIED
+    )
     assert dict in torch_private.PYTREE_NODES
     assert torch_private.WRAPPED_CHILDREN[0] in torch_private.module_tables(torch.compile(model))[2]
 
 
 def test_tracing():
-    assert list(map(torch_private.may_alias, ["t", "reshape", "half", "mul", "embedding"])) == [1, 1, 1, 0, 0]
     calls = []
     note = torch_private.called_while_tracing(lambda: bool(calls.append(0)))
     step = torch.compile(lambda x: x + note(), backend="eager", fullgraph=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from helpers import copied, same, started
+from helpers import copied, refused, same, started
 from layers import Merging, X, around, output_with, step
 
 
@@ -27,10 +27,17 @@ def test_while_the_live_adapter_is_merged_each_read_is_right_or_refused(trained)
     expected = output_with(fresh, ema.weights())
     model.merge_adapter()
     merged = copied(model)
-    torch.testing.assert_close(ema.export()(X), expected)
-    torch.testing.assert_close(output_with(fresh, ema.weights()), expected)
-    for read in (lambda: ema(X), ema.swapped().__enter__, ema.copy_to):
-        with pytest.raises(RuntimeError, match=r"'base_model\.model\.0'.*merged.*export"):
+    is_shared = "share" in repr(ema)
+    if not is_shared:
+        torch.testing.assert_close(output_with(fresh, ema.weights()), expected)
+    for read in (
+        lambda: ema(X),
+        ema.swapped().__enter__,
+        ema.copy_to,
+        ema.export,
+        ema.weights if is_shared else ema.update,
+    ):
+        with refused(ema, RuntimeError, r"'base_model\.model\.0'.*merged.*unmerge_adapter"):
             read()
     same(model, merged)
     model.unmerge_adapter()
@@ -40,27 +47,38 @@ def test_while_the_live_adapter_is_merged_each_read_is_right_or_refused(trained)
 def test_a_view_that_was_built_with_the_adapter_disabled_gets_it_back(trained):
     model, ema, fresh = trained
     with model.disable_adapter():
-        torch.testing.assert_close(ema(X), model(X))
-    torch.testing.assert_close(ema(X), output_with(fresh, ema.weights()))
+        held = ema.ema_model
+        torch.testing.assert_close(held(X), model(X))
+    ema.update()
+    torch.testing.assert_close(held(X), output_with(fresh, ema.weights()))
+
+
+@pytest.mark.parametrize("change", ["model.set_adapter('second')", "model.base_model.model[0].set_scale('default', 3)"])
+def test_the_view_follows_the_active_adapter_and_its_scale(trained, change):
+    model, _, _ = trained
+    model.add_adapter("second", LoraConfig(r=2, target_modules=["0", "2"], init_lora_weights=False))
+    ema = started(model, trainable_only=True)
+    before = ema(X)
+    exec(change)
+    with ema.swapped():
+        expected = model(X)
+    assert not torch.allclose(before, expected)
+    torch.testing.assert_close([ema(X), ema.export()(X)], [expected] * 2)
 
 
 def test_a_live_model_that_was_merged_for_good_does_not_pass_for_the_average(trained):
     model, ema, _ = trained
     ema.on_change, before = "adapt", copied(ema)
     model.merge_and_unload()
-    if "share" in repr(ema):
-        with pytest.raises(ValueError, match=r"lora_A.*have left the model.*weights\(\)"):
-            ema.export()
-    else:
-        with pytest.warns(UserWarning, match="lora_A.*have left the model"):
-            ema.export()
+    with pytest.raises(ValueError, match=r"lora_A.*have left the model.*weights\(\)"):
+        ema.export()
     same(ema, before)
 
 
 @pytest.mark.parametrize("method", ["update", "reset"])
-def test_averaging_merged_weights_draws_a_warning(method):
+def test_averaging_merged_weights_is_refused(method):
     model = around(Merging)
     ema = started(model)
     model.eval()
-    with pytest.warns(UserWarning, match="'0' are merged"):
+    with refused(ema, RuntimeError, "'0' are merged"):
         getattr(ema, method)()

@@ -22,12 +22,9 @@ def fresh_accelerate():
 
 
 @pytest.mark.parametrize("trainable_only", [False, True])
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [(n, d) for n in ZOO for d in (torch.float32, torch.bfloat16) if d == torch.float32 or n not in NO_BFLOAT16],
-    ids=str,
-)
-def test_training_is_untouched_and_there_is_one_average(name, dtype, trainable_only):
+@pytest.mark.parametrize("name", ZOO)
+def test_training_is_untouched_and_there_is_one_average(name, trainable_only):
+    dtype = torch.bfloat16 if trainable_only and name not in NO_BFLOAT16 else torch.float32
     (model, run), (plain, _) = (build(name, dtype, trainable_only) for _ in range(2))
     ema = EMAPytree(model, schedule=0.5, trainable_only=trainable_only)
     for step in range(3):
@@ -48,10 +45,7 @@ def test_training_is_untouched_and_there_is_one_average(name, dtype, trainable_o
                         run(read())
                 else:
                     outputs.append(run(read()))
-        # With shared weights, a lone encoder layer takes its unfused path, which rounds differently.
-        is_unfused = (name, dtype, trainable_only) == ("encoder", torch.bfloat16, True)
-        loose = {"rtol": 0.02, "atol": 0.02} if is_unfused else {}
-        torch.testing.assert_close(outputs, [expected] * len(outputs), **loose)
+        torch.testing.assert_close(outputs, [expected] * len(outputs))
         same(model, plain)
     with torch.no_grad():
         assert not torch.equal(run(model), expected)

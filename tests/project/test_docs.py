@@ -1,5 +1,6 @@
 """Every example runs: in the README, the docs, the docstrings, the notebooks and the demo."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -45,7 +46,16 @@ def test_links_lead_somewhere(page):
     ids=lambda p: p.name,
 )
 def test_docstring_examples(path):
-    result = doctest.testmod(importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts)))
+    module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    # A public class says that it is of the module which exports it, so doctest is not asked to look for it.
+    kinds = (ast.Module, ast.ClassDef, ast.FunctionDef)
+    texts = [
+        ast.get_docstring(node) or "" for node in ast.walk(ast.parse(path.read_text("utf-8"))) if type(node) in kinds
+    ]
+    runner = doctest.DocTestRunner()
+    for text in texts:
+        runner.run(doctest.DocTestParser().get_doctest(text, vars(module), path.name, str(path), 0))
+    result = runner.summarize()
     assert result.attempted and not result.failed
 
 
@@ -62,7 +72,7 @@ def test_a_notebook_runs_and_draws(path, monkeypatch):
 def test_the_demos_average_beats_its_raw_weights(tmp_path):
     code = f"import runpy; runpy.run_path({str(ROOT / 'notebooks' / 'demo.py')!r}, run_name='__main__')"
     printed = python(code, tmp_path / "demo.png", OMP_NUM_THREADS="1")
-    raw, averaged = map(float, re.findall(r'^(?:raw|1: "auto") .*?([\d.]+)(?:  best)?$', printed, re.MULTILINE)[:2])
+    raw, averaged = map(float, re.findall(r"^(?:raw|1: default) .*?([\d.]+)(?:  best)?$", printed, re.MULTILINE)[:2])
     assert averaged < raw
     assert "kernel=numba" in printed
     assert (tmp_path / "demo.png").stat().st_size

@@ -11,8 +11,8 @@ from emapytree import EMAPytree, checkpoints, huggingface, lightning
 from emapytree.lightning import averaged_weights
 from emapytree.schedules import Constant
 
-import release
 import helpers
+import release
 from helpers import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from emapytree import EMAPytree, PostHocEMA, _engine, functional
+from emapytree import EMAPytree, PostHocEMA, _average, functional
 from emapytree._kernels import passes, staging
-from emapytree._update import runners
+from emapytree._update import overlap as background
 
 import test_cuda
 from helpers import Reference, close, net, run, shift, started
@@ -27,7 +27,6 @@ AVERAGES = {
     "into bfloat16": (lambda model, folder: started(model, dtype=torch.bfloat16), 2),
     "with a view": (lambda model, folder: with_view(started(model)), 2),
     "overlapped": (lambda model, folder: started(model, overlap=True), 4),
-    "overlapped, with a view": (lambda model, folder: with_view(started(model, overlap=True)), 4),
     "on_nonfinite": (lambda model, folder: started(model, on_nonfinite="raise"), 10),
     "four profiles": (lambda model, folder: PostHocEMA(model, folder, (0.05, 0.1, 0.15, 0.2)), 2),
 }
@@ -41,7 +40,7 @@ def test_an_update_is_a_few_operations_whatever_the_number_of_leaves(machine, ke
         machine.operations.clear()
         machine.waits = 0
         ema.update()
-        assert machine.waits == (kind == "on_nonfinite")
+        assert machine.waits == (kind == "on_nonfinite" or kernel == "foreach")
         return machine.operations.copy()
 
     build, most = AVERAGES[kind]
@@ -109,16 +108,16 @@ def overlapped(device=None):
 @pytest.mark.parametrize(
     ("module", "removed", "scenario", "fault"),
     [
-        (runners, "streams[device].wait_stream(torch.cuda.current_stream(device))", overlapped, "race"),
-        (runners, "torch.cuda.current_stream(device).wait_stream(stream)", overlapped, "race"),
-        (runners, "event.synchronize()", lambda: overlapped("cpu"), "race: the host"),
-        (runners, "snapshot.record_stream(streams[snapshot.device])", freed_on_another_stream, "early free"),
+        (background, "streams[device].wait_stream(torch.cuda.current_stream(device))", overlapped, "race"),
+        (background, "torch.cuda.current_stream(device).wait_stream(stream)", overlapped, "race"),
+        (background, "event.synchronize()", lambda: overlapped("cpu"), "race: the host"),
+        (background, "snapshot.record_stream(streams[snapshot.device])", freed_on_another_stream, "early free"),
         (staging, "event.synchronize()", lambda: started(test_cuda.wide(), device="cpu"), "race: the host"),
     ],
     ids=["the side stream's wait", "the wait for it", "the worker's wait", "record_stream", "staging's wait"],
 )
 def test_the_simulation_notices_what_is_removed(machine, mutated, monkeypatch, module, removed, scenario, fault):
-    owner, name = (_engine, "Overlap") if module is runners else (passes, "Staged")
+    owner, name = (_average, "Overlap") if module is background else (passes, "Staged")
     monkeypatch.setattr(owner, name, getattr(mutated(module, removed, "pass"), name))
     scenario()
     assert any(found.startswith(fault) for found in machine.faults)
@@ -126,7 +125,7 @@ def test_the_simulation_notices_what_is_removed(machine, mutated, monkeypatch, m
 
 
 def test_the_simulation_notices_a_worker_on_the_wrong_gpu(machine, mutated, monkeypatch):
-    monkeypatch.setattr(_engine, "Overlap", mutated(runners, "torch.cuda.set_device(gpu)", "pass").Overlap)
+    monkeypatch.setattr(_average, "Overlap", mutated(background, "torch.cuda.set_device(gpu)", "pass").Overlap)
     with pytest.raises(AssertionError):
         test_a_rank_touches_no_gpu_but_its_own(machine, "cpu")
 

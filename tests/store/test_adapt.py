@@ -1,15 +1,19 @@
 """Models that change while they train."""
 
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import optax
 import pytest
 import torch
+from flax.training.train_state import TrainState
 from torch import nn
 from torch.nn.utils import prune
 
 from emapytree import EMAPytree
 
 from helpers import close, copied, net, refused, run, same, shift, started
-
-pytestmark = pytest.mark.usefixtures("kernel")
 
 
 def grow(model):
@@ -59,6 +63,9 @@ def test_the_old_average_is_still_saved_and_exported(tmp_path):
     grow(model)
     same(ema.weights(), old)
     ema.save(tmp_path / "old.safetensors")
+    with pytest.raises(ValueError, match=r"'old\.weight'.*have left the model.*adapt\(\)"):
+        ema.export()
+    model["old"] = nn.Linear(1, 1)
     with pytest.warns(UserWarning, match=r"'head\.weight'.*new or resized"):
         exported = ema.export()
     assert torch.equal(exported["words"].weight, torch.cat([old["words.weight"], model["words"].weight[3:]]))
@@ -94,17 +101,65 @@ def test_pruning_carries_the_average_over_and_back():
     assert torch.equal(ema.weights()["weight"], average * mask)
 
 
-@pytest.mark.parametrize("how", ["adapt", "option"])
-def test_thawed_parameters_are_averaged_from_then_on(how):
+@pytest.mark.parametrize("how", ["export", "adapt"])
+def test_a_leaf_that_has_shrunk_starts_from_its_live_value(how):
+    model = nn.Linear(2, 3)
+    ema = started(model)
+    run(ema, 2)
+    bias = ema.weights()["bias"]
+    model.weight = nn.Parameter(model.weight[[0, 2]])
+    if how == "adapt":
+        ema.adapt()
+    with pytest.warns(UserWarning, match="resized") if how == "export" else contextlib.nullcontext():
+        same(ema.export(), {"weight": model.weight.detach(), "bias": bias})
+
+
+@pytest.mark.parametrize("supplied", [False, True])
+def test_thawed_parameters_are_averaged_from_then_on(supplied):
     model = nn.Linear(1, 1)
     model.weight.requires_grad_(False)
-    ema = started(model, trainable_only=True, on_change="raise" if how == "adapt" else "adapt")
+    ema = started(model, trainable_only=True, ema_pytree=nn.Linear(1, 1) if supplied else None)
     view, before = ema.ema_pytree, copied(model)
     model.requires_grad_(True)
-    ema.adapt() if how == "adapt" else ema.update()
+    ema.update()
     shift(model, 2)
     ema.update()
     close(view, {key: value + 1 for key, value in before.items()})
+
+
+def test_a_load_averages_the_leaves_that_its_state_does_whatever_is_frozen_now():
+    def frozen():
+        model = net()
+        model[0].requires_grad_(False)
+        return started(model, trainable_only=True)
+
+    ema, resumed = frozen(), frozen()
+    early, early_model, early_weights = copied(ema), copied(ema.pytree), copied(ema.weights())
+    ema.pytree.requires_grad_(True)
+    run(ema, 3)
+    resumed.load_state_dict(ema.state_dict())
+    resumed.update(), ema.update(resumed.pytree)
+    same(resumed.weights(), ema.weights())
+
+    ema.load_state_dict(early)
+    ema.pytree.load_state_dict(early_model)
+    same(ema.weights(), early_weights)
+
+
+def test_a_flax_state_whose_step_becomes_an_array_is_averaged_saved_and_resumed():
+    def fresh():
+        return TrainState.create(apply_fn=None, params={"w": jnp.zeros(2)}, tx=optax.sgd(1.0))
+
+    step = jax.jit(lambda state: state.apply_gradients(grads={"w": -2 * jnp.ones(2)}))
+    state = fresh()
+    ema, resumed = EMAPytree(state, schedule=0.5), EMAPytree(fresh(), schedule=0.5)
+    for _ in range(2):
+        state = step(state)
+        ema.update(state)
+    resumed.load_state_dict(ema.state_dict())
+    for each in (ema, resumed):
+        each.update(step(state))
+        assert (each.ema_pytree.step, each.ema_pytree.params["w"].tolist()) == (3, [4.5, 4.5])
 
 
 def test_a_supplied_teacher_must_be_changed_alike():
@@ -189,13 +244,3 @@ def test_a_parameter_that_is_frozen_during_the_run_keeps_its_average():
     model[0].requires_grad_(False)
     ema.adapt()
     same(ema.weights(), before)
-
-
-def test_each_stage_of_gradual_thawing_draws_its_own_warning():
-    model = net().requires_grad_(False)
-    ema = started(model, trainable_only=True)
-    for layer in (3, 0):
-        model[layer].requires_grad_()
-        with pytest.warns(UserWarning, match=rf"'{layer}\.weight' now require gradients"):
-            ema.update()
-        ema.adapt()

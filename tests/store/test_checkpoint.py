@@ -9,8 +9,6 @@ from emapytree.schedules import Constant, Debiased, HalfLife
 
 from helpers import FIXTURES, copied, net, refused, run, same, started
 
-pytestmark = pytest.mark.usefixtures("kernel")
-
 
 def through_torch(state, path):
     torch.save(state, path)
@@ -18,7 +16,7 @@ def through_torch(state, path):
 
 
 def through_safetensors(state, path):
-    save_file(state, path)
+    save_file({key: value.contiguous() for key, value in state.items()}, path)
     return load_file(path)
 
 

@@ -17,6 +17,7 @@ from helpers import close, same
 
 SETTINGS = {
     "defaults": {},
+    "every tenth": {"update_every": 10},
     "constant": {"schedule": 0.999},
     "short constant": {"schedule": 0.9},
     "per step": {"schedule": schedules.Constant(0.999, per_step=True), "update_every": 7, "update_after_step": 10},
@@ -51,6 +52,7 @@ def shown_lag(ema):
 
 def check_lag(ema):
     assert shown_lag(ema) == pytest.approx(true_lag(ema), abs=0.51, rel=0.005)
+    assert type(ema.lag) is float and ema.lag == pytest.approx(true_lag(ema), abs=1e-6)
 
 
 def test_auto_is_the_power_function_wherever_a_schedule_is_taken():
@@ -109,13 +111,6 @@ def test_the_lag_follows_whatever_departs_from_the_schedule():
     ema.pytree.zero_()
     ema.reset()
     check_lag(count(ema, 25))
-
-    skipping = count(counter(schedule=0.9, on_nonfinite="skip"), 50)
-    skipping.pytree.fill_(torch.nan)
-    with pytest.warns(UserWarning, match="is skipped"):
-        for _ in range(9):
-            skipping.update()
-    check_lag(skipping)
 
 
 @pytest.mark.parametrize("read", ["weights", "export", "swapped", "copy_to"])
@@ -193,7 +188,7 @@ def test_the_lag_of_a_very_long_run_is_found_quickly():
 
 
 def test_the_warm_ups_warning_points_at_the_caller():
-    ema = count(counter(), 25)
+    ema = count(counter(update_every=10), 25)
     with pytest.warns(UserWarning, match="warm-up") as caught:
         ema.weights()
     assert caught[0].filename == __file__
@@ -210,4 +205,11 @@ def test_likely_slips_are_told_what_to_write():
     with pytest.raises(TypeError, match=r"no argument 'decay'"):
         EMAOptimizer(torch.optim.SGD(model.parameters()), decay=0.99)
     with pytest.raises(AttributeError, match=r"ema\.ema_model\.generate"):
-        EMAPytree(model).generate()
+        EMAPytree(type("Model", (torch.nn.Linear,), {"generate": print})(2, 2)).generate()
+    for attribute, advice in (("module", r"is ema\.ema_model\.$"), ("restore", r"swapped\(\)"), ("other", "'other'.$")):
+        with pytest.raises(AttributeError, match=advice):
+            getattr(EMAPytree(model), attribute)
+    for on_change in ("raise", "adapt"):
+        with pytest.raises(ValueError, match=r"Call ema\.update\(\) with no argument"):
+            EMAPytree(model, on_change=on_change).update(model.parameters())
+    assert plot.schedules({0.99: 0.99}, 9).axes[1].get_legend().get_texts()[0].get_text().startswith("0.99")

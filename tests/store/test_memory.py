@@ -69,7 +69,7 @@ def test_a_backup_goes_at_the_end_of_its_swap():
     class Watch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
-            if "clone" in func.__name__:
+            if (kwargs or {}).get("copy"):
                 backups.extend(memory_of(*(result if isinstance(result, list | tuple) else [result])))
             return result
 

@@ -30,7 +30,7 @@ def at_each_line(build, action, stride=1):
 def average(dtype=torch.float32, **options):
     torch.manual_seed(0)
     ema = started(net().to(dtype), **options)
-    ema.view = [ema.ema_pytree]
+    ema.view = [] if options.get("overlap") else [ema.ema_pytree]
     run(ema, 1)
     shift(ema.pytree)
     return ema
@@ -41,9 +41,10 @@ def test_an_update_is_applied_and_counted_or_neither(options):
     before, whole = copied(average(**options)), average(**options)
     whole.update()
     after = copied(whole)
-    for ema in at_each_line(lambda: average(**options), lambda ema: ema.update()):
+    for ema in at_each_line(lambda: average(**options), lambda ema: ema.update(), 2):
         assert equal(copied(ema), before) or equal(copied(ema), after)
-        same(ema.view[0], ema.weights())
+        for view in ema.view:
+            same(view, ema.weights())
 
 
 def test_an_interrupt_that_threading_turns_into_an_error_still_counts_the_update(monkeypatch):

@@ -1,3 +1,5 @@
+import copy
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
-from helpers import close, copied, net, run, same, shift, started
+from helpers import close, copied, net, refused, run, same, shift, started
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
 TOKENS = torch.arange(8)[None]
@@ -77,24 +79,21 @@ def test_a_lora_export_merges_and_publishes(trainable_only, tmp_path):
 
 
 @pytest.mark.parametrize("trainable_only", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("method", ["merge_and_unload", "merge_adapter"])
-def test_a_merge_of_the_view_changes_neither_the_model_nor_the_average(trainable_only, dtype, method):
-    model = lora(dtype)
+def test_a_merge_of_the_view_is_refused_before_it_writes(trainable_only, method):
+    model = lora(torch.bfloat16)
     ema = trained(model, trainable_only=trainable_only)
-    live, state, expected, view = copied(model), copied(ema), ema(TOKENS).logits, ema.ema_model
-    getattr(view, method)()
-    merged = view(TOKENS).logits
-    with pytest.warns(UserWarning, match=r"export\(\)"):
-        same(ema, state)
+    live, expected, view = copied(model), ema(TOKENS).logits, ema.ema_model
+    with refused(ema, RuntimeError, r"cannot be merged.*export\(\)"):
+        getattr(view, method)()
     same(model, live)
-    close({"y": merged}, {"y": expected}, 0.02)
-    assert torch.equal(ema(TOKENS).logits, expected) and torch.equal(view(TOKENS).logits, merged)
+    assert torch.equal(view(TOKENS).logits, expected) and ema.ema_model is view
+    close({"y": copy.deepcopy(view).merge_and_unload()(TOKENS).logits}, {"y": expected}, 0.02)
 
 
 @pytest.mark.parametrize("trainable_only", [False, True])
 def test_a_merge_inside_a_swap_loses_nothing(trainable_only, tmp_path):
-    model = lora().eval()
+    model = lora(torch.bfloat16).eval()
     ema = trained(model, trainable_only=trainable_only)
     before, raw = copied(model), model(TOKENS).logits
     with ema.swapped():

@@ -6,8 +6,6 @@ from emapytree import EMAPytree
 
 from helpers import close, copied, net, refused, run, same, shift, started
 
-pytestmark = pytest.mark.usefixtures("kernel")
-
 
 @pytest.fixture
 def ema():
@@ -103,7 +101,16 @@ def test_copy_to_another_model_makes_it_whole_or_leaves_it_alone():
 
 
 @pytest.mark.parametrize(
-    "inside", ["model.bfloat16()", "model.half().float()", "model.load_state_dict(other, assign=True)"]
+    "inside",
+    [
+        "model.bfloat16()",
+        "model.double()",
+        "model.half().float()",
+        "model.to('meta')",
+        "model.load_state_dict(other)",
+        "model[0].load_state_dict({'weight': other['0.weight'], 'bias': other['0.bias']})",
+        "model.load_state_dict(other, assign=True)",
+    ],
 )
 @pytest.mark.parametrize("trainable_only", [False, True])
 def test_what_would_round_or_replace_the_training_weights_is_undone(inside, trainable_only):
@@ -117,21 +124,13 @@ def test_what_would_round_or_replace_the_training_weights_is_undone(inside, trai
         exec(inside)
     same(model, live)
     same(other, kept)
+    assert vars(model[0]).keys() == vars(nn.Linear(1, 1)).keys()
     assert torch.equal(model.table, table) and all(a is b for a, b in zip(model.parameters(), parameters))
 
 
-def test_a_shared_leaf_that_is_written_inside_comes_back_too():
-    model = net()
-    model[0].requires_grad_(False)
-    ema, before, pointer = started(model, trainable_only=True), copied(model), model[0].weight.data_ptr()
-    with ema.swapped():
-        model[0].weight.data.mul_(3)
-        torch.testing.assert_close(model[0].weight, 3 * before["0.weight"])
-    same(model, before)
-    assert model[0].weight.data_ptr() == pointer
-
-
-@pytest.mark.parametrize("inside", ["model.to('meta')", "del model[3]", "model[3] = nn.Linear(4, 9)"])
+@pytest.mark.parametrize(
+    "inside", ["model[3].bias.untyped_storage().resize_(0)", "del model[3]", "model[3] = nn.Linear(4, 9)"]
+)
 def test_a_model_that_cannot_take_its_weights_back_gives_them_with_the_error(ema, inside):
     live, average = copied(ema.pytree), ema.weights()
     with pytest.raises(RuntimeError, match=r"'3\.bias'|'0\.bias'") as caught, ema.swapped() as model:
@@ -152,7 +151,7 @@ def test_an_average_of_the_same_memory_is_protected_under_any_name(tree):
 
 @pytest.mark.parametrize("read", ["weights()", "export()", "swapped().__enter__()"])
 def test_an_old_copy_from_the_warm_up_comes_with_a_warning(read):
-    ema = EMAPytree(net())
+    ema = EMAPytree(net(), update_every=10)
     run(ema, 8)
     with pytest.warns(UserWarning, match="warm-up of 100 steps has not ended.*step 1"):
         eval(f"ema.{read}")
@@ -168,4 +167,5 @@ def test_a_layer_that_is_replaced_inside_is_reported_with_the_training_values(fr
     with pytest.raises(RuntimeError, match=r"'0\.weight'.*replaced.*export") as raised, ema.swapped():
         model[0] = nn.utils.fuse_linear_bn_eval(model[0], model[1])
     same(raised.value.weights, before)
-    same(model, before)
+    if not frozen:
+        same(model, before)

@@ -7,7 +7,6 @@ from torch import nn
 
 from helpers import close, copied, net, run, same, shift, started
 
-pytestmark = pytest.mark.usefixtures("kernel")
 X = torch.linspace(-1, 1, 6).reshape(2, 3)
 
 
@@ -97,9 +96,11 @@ def test_switching_a_layers_mode_takes_no_random_number_from_training():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_a_backward_pass_through_an_outdated_view_is_refused():
-    ema = started(nn.Linear(3, 3))
-    loss = ema(X.clone().requires_grad_()).sum()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("supplied", [False, True])
+def test_a_backward_pass_through_an_outdated_view_is_refused(dtype, supplied, kernel):
+    ema = started(nn.Linear(3, 3).to(dtype), ema_pytree=nn.Linear(3, 3).to(dtype) if supplied else None)
+    loss = ema(X.to(dtype, copy=True).requires_grad_()).sum()
     run(ema, 1)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         loss.backward()

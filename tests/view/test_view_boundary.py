@@ -1,4 +1,4 @@
-"""Nothing done to the view reaches the live model, and nothing done to it strands the average."""
+"""What users do to the view leaves the live model intact, and never strands the average."""
 
 import copy
 import pickle
@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.nn.utils import parametrizations, parametrize
 from torch.optim.swa_utils import update_bn
 
 from emapytree import EMAPytree
 
-from helpers import close, copied, net, run, same, shift, started
+from helpers import close, copied, net, refused, run, same, shift, started
 from layers import REACTING, X, around, output_with, step
 
 DTYPES = [torch.float32, torch.bfloat16]
@@ -25,39 +24,27 @@ def frozen_base(dtype=torch.float32):
     return model
 
 
-@pytest.mark.parametrize(
-    "write",
-    [
-        "w.add_(1)",
-        "w.data += 1",
-        "w.detach().T[0].zero_()",
-        "w[0] = 5",
-        "w.unbind()[1].fill_(7)",
-        "w.view(torch.int32).zero_()",
-        "torch.add(w, 1, out=w)",
-        "torch._foreach_mul_([w], 2)",
-        "torch.ops.aten.mul_.Scalar(w, 2)",
-        "nn.init.normal_(w)",
-        "functional.relu(w, inplace=True)",
-        "functional.embedding(torch.tensor([0]), w, max_norm=0.01)",
-        "nn.Parameter(w, requires_grad=False).add_(1)",
-        "view.state_dict()['0.weight'].zero_()",
-        "view.load_state_dict({**view.state_dict(), '0.weight': w + 1})",
-        "view[0].reset_parameters()",
-        "w.data = w + 1",
-        "torch.compile(lambda w: w.add_(1), backend='aot_eager')(w)",
-    ],
-)
-def test_a_write_to_a_shared_leaf_is_dropped_with_a_warning(write):
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("through", [lambda view: view, lambda view: nn.ModuleList([view]), lambda view: view[3]])
+def test_a_load_of_other_values_for_a_shared_leaf_is_refused_before_anything_is_written(through, assign):
+    model = net().bfloat16()
+    model[3].requires_grad_(False)
+    ema, before = started(model, trainable_only=True), copied(model)
+    loaded = through(ema.ema_model)
+    with refused(ema, RuntimeError, r"'3\.\w+' is shared with the live model.*export\(\)"):
+        loaded.load_state_dict({key: value + 1 for key, value in loaded.state_dict().items()}, assign=assign)
+    same(model, before)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_load_with_the_same_shared_values_works_even_if_they_are_rounded(assign):
     model = frozen_base()
     ema, before = started(model, trainable_only=True), copied(model)
-    view = ema.ema_pytree
-    exec(write, {"view": view, "w": view[0].weight, "torch": torch, "nn": nn, "functional": functional})
+    saved = ema.weights() | {"0.weight": model[0].weight.bfloat16(), "3.bias": torch.full((2,), 7.0)}
+    ema.ema_model.load_state_dict(saved, assign=assign)
+    same(ema.weights(), before | {"3.bias": saved["3.bias"]})
     same(model, before)
-    with pytest.warns(UserWarning, match=r"'0\.weight'.* are shared.*export\(\)"):
-        ema.update()
-    same(view, before)
-    assert view[0].weight.data_ptr() == model[0].weight.data_ptr()
+    assert ema.ema_model[0].weight.data_ptr() == model[0].weight.data_ptr() and not model[0].weight.requires_grad
 
 
 def test_shared_statistics_and_arrays_are_safe_too():
@@ -66,9 +53,8 @@ def test_shared_statistics_and_arrays_are_safe_too():
     view = ema.ema_pytree
     view["net"].train()(X)
     same(tree["net"], before)
-    for array in (view["array"], view["net"][1].running_var.numpy()):
-        with pytest.raises(ValueError, match="read-only"):
-            array += 1
+    with pytest.raises(ValueError, match="read-only"):
+        view["array"] += 1
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -84,7 +70,7 @@ def test_a_frozen_base_is_not_copied_by_forward_or_backward_passes(compiled):
             torch.testing.assert_close(live.eval()(X), ema(X))
             assert model[0].weight.data_ptr() == pointer
     assert ema.ema_pytree[0].weight.data_ptr() == model[0].weight.data_ptr() == pointer
-    assert type(model[0].weight) is nn.Parameter and "_protection" not in vars(model[0].weight)
+    assert {type(leaf) for leaf in (*model.parameters(), *ema.ema_model.parameters())} == {nn.Parameter}
     assert type(ema(X)) is torch.Tensor
 
 
@@ -102,7 +88,7 @@ def test_a_copy_of_the_view_is_an_ordinary_model(duplicate):
 
 @pytest.mark.parametrize("layer", REACTING)
 @pytest.mark.parametrize("trainable_only", [False, True])
-@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"dtype": "float64"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"dtype": "float64"}], ids=str)
 @pytest.mark.parametrize("first_in_eval", [False, True])
 def test_layers_that_merge_or_cache_give_one_average_and_leave_training_alone(
     layer, trainable_only, options, first_in_eval
@@ -143,13 +129,13 @@ def test_copy_to_a_model_in_eval_mode(layer):
     torch.testing.assert_close([model(X), other(X)], [expected] * 2)
 
 
-def test_a_supplied_teacher_drops_its_cache_and_one_that_merges_is_reported():
+def test_a_supplied_teacher_drops_its_cache_and_one_that_merges_is_refused():
     model = around(REACTING[3])
     ema = started(model, ema_pytree=around(REACTING[3]))
     for _ in range(2):
         torch.testing.assert_close(ema(X), output_with(model.train(), ema.weights()))
         run(ema, 1)
-    with pytest.warns(UserWarning, match=r"eval\(\) rewrites '0\.weight'"):
+    with pytest.raises(ValueError, match=r"would rewrite '0\.weight'"):
         EMAPytree(around(REACTING[0]), around(REACTING[0]))
 
 
@@ -223,8 +209,7 @@ def test_a_view_that_is_pointed_at_the_live_weights_is_parted_from_them(how, dty
     shift(model, 2)
     for averaged, live in zip(view.parameters(), model.parameters()):
         exec(how, {"averaged": averaged, "live": live, "view": view, "model": model})
-    with pytest.warns(UserWarning, match="share memory with the live tree"):
-        ema.update()
+    ema.update()
     start = model[0].weight.detach().clone()
     shift(model, 2)
     before = copied(model)
@@ -238,13 +223,12 @@ def test_a_live_parameter_that_is_put_into_the_view_is_left_alone():
     ema = started(model)
     weight, pointer = model[0].weight, model[0].weight.data_ptr()
     ema.ema_pytree[0].weight = weight
-    with pytest.warns(UserWarning, match="share memory"):
-        run(ema, 2)
+    run(ema, 2)
     assert (weight.data_ptr(), weight.requires_grad) == (pointer, True) and ema.ema_pytree[0].weight is not weight
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float16, torch.float64])
-@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"rules": {"1.running_*": "keep"}}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"rules": {"1.running_*": "keep"}}], ids=str)
 @pytest.mark.parametrize("update_first", [False, True])
 def test_writes_reach_the_average_in_every_dtype(dtype, options, update_first, kernel):
     model = frozen_base(dtype)
@@ -296,27 +280,6 @@ def test_casts_of_the_view_never_round_the_store(casts):
     same(view, twin.weights(view[3].weight.dtype))
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"ema_pytree": net}, {"dtype": "float64"}], ids=lambda options: ",".join(options)
-)
-def test_weights_loaded_into_the_view_before_the_first_update_are_not_lost_silently(options):
-    ema = EMAPytree(net(), **options)
-    ema.ema_model.load_state_dict(net().state_dict())
-    with pytest.warns(UserWarning, match=r"first update copies.*reset"):
-        ema.update()
-    quiet = EMAPytree(net(), **options)
-    quiet.ema_model.train()(X)
-    quiet.update()
-
-
-def test_the_state_of_a_view_with_no_update_behind_it_comes_with_a_warning():
-    ema = EMAPytree(net())
-    with pytest.warns(UserWarning, match="no update"):
-        ema.ema_model.state_dict()
-    ema.update()
-    same(ema.ema_model, ema.pytree)
-
-
 @pytest.mark.parametrize("convert", [torch.fx.symbolic_trace, lambda model: torch.export.export(model, (X,)).module()])
 def test_traced_and_exported_modules_have_a_view(convert):
     model = nn.Sequential(nn.Linear(3, 2), nn.Tanh())
@@ -337,18 +300,6 @@ def test_a_copys_parametrization_is_its_own(kind, read):
         torch.testing.assert_close([ema(X), model(X), ema(X)], [averaged, raw, averaged])
     parametrize.remove_parametrizations(ema.export() if read == "export" else ema.ema_model, "weight")
     assert torch.equal(model(X), raw)
-
-
-@pytest.mark.parametrize(
-    "write", ["torch.addmm(X[:3], X[:3], X[:3], out=weight)", "copy.copy(weight).zero_()", "held.zero_()"]
-)
-def test_other_ways_to_write_a_shared_leaf_spare_the_live_one(write):
-    model = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 2))
-    ema, before = started(model, trainable_only=True), copied(model)
-    held = ema.ema_model[0].weight.detach()
-    ema.ema_model.double().float()
-    exec(write, {**globals(), "weight": ema.ema_model[0].weight, "held": held})
-    same(model, before)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -373,9 +324,8 @@ def test_a_merge_by_a_layer_that_keeps_no_flag_leaves_the_average_alone():
     model = Adapted(3, 3).requires_grad_(False)
     model.delta = nn.Parameter(torch.ones(3, 3))
     ema = started(model)
-    ema.ema_model.merge()
-    with pytest.warns(UserWarning, match="'delta' was removed"):
-        same(ema.weights(), model)
+    with refused(ema, RuntimeError, "cannot be merged"):
+        ema.ema_model.merge()
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
@@ -387,11 +337,10 @@ def test_a_cast_to_float8_and_back_leaves_the_store_its_digits(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("overlap", [False, True])
-def test_a_view_that_moves_to_shared_memory_stays_current(dtype, overlap):
+def test_a_view_that_moves_to_shared_memory_stays_current(dtype):
     model, twin = (nn.Linear(500, 500).to(dtype) for _ in range(2))
     twin.load_state_dict(model.state_dict())
-    ema, plain = started(model, overlap=overlap), started(twin)
+    ema, plain = started(model), started(twin)
     view = ema.ema_model
     for index in range(4):
         for average in (plain, ema):

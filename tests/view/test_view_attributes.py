@@ -1,0 +1,90 @@
+"""What is not averaged follows the live module when it changes there."""
+
+import threading
+import types
+
+import pytest
+import torch
+from torch import nn
+
+from helpers import run, started
+from layers import X
+
+
+class Tempered(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.temperature, self.scale, self.activation = 1.0, torch.ones(()), torch.tanh
+        self.config, self.gains, self.chosen = types.SimpleNamespace(shift=0.0), {"a": 1.0}, [self.bias]
+
+    def forward(self, x):
+        output = self.activation(super().forward(x)) * self.scale / self.temperature
+        return sum(self.gains.values()) * output + self.config.shift + sum(self.chosen) + getattr(self, "late", 0)
+
+
+CHANGES = [
+    "layer.temperature /= 10",
+    "layer.scale.mul_(2)",
+    "layer.scale = layer.scale + 1",
+    "layer.activation = torch.relu if layer.activation is torch.tanh else torch.tanh",
+    "layer.config.shift += 1",
+    "layer.config = types.SimpleNamespace(shift=layer.config.shift + 1)",
+    "layer.gains['a'] *= 2",
+    "layer.gains[len(layer.gains)] = 1.0",
+    "layer.chosen.append(layer.bias)",
+    "delattr(layer, 'late') if hasattr(layer, 'late') else setattr(layer, 'late', 5)",
+]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_every_way_of_reading_agrees_after_training_changes_an_attribute(change):
+    model = nn.Sequential(Tempered())
+    ema, layer = started(model), model[0]
+    held = ema.ema_model
+    run(ema, 1)
+    for read in (lambda: ema(X), lambda: (ema.update(), held(X))[1], lambda: ema(X)):
+        before = held(X)
+        exec(change, {"layer": layer, "torch": torch, "types": types})
+        found = read()
+        with ema.swapped():
+            torch.testing.assert_close([found, ema.export()(X)], [model(X)] * 2)
+        assert not torch.allclose(found, before)
+
+
+def test_what_is_set_on_the_view_stays_there_until_the_live_module_changes_it():
+    model = Tempered()
+    ema = started(model)
+    view = ema.ema_model
+    view.temperature, view.config.shift = 0.04, 3.0
+    model.gains["a"] = 2.0
+    model.eval(), view.train()
+    run(ema, 1)
+    assert (view.temperature, view.config.shift, view.gains, view.training) == (0.04, 3.0, {"a": 2.0}, True)
+    assert (model.temperature, model.config.shift) == (1.0, 0.0)
+    model.temperature = 0.5
+    assert ema.ema_model.temperature == 0.5
+
+
+def test_what_cannot_be_copied_or_was_computed_from_the_raw_weights_stops_no_update():
+    model = Tempered()
+    ema = started(model)
+    view = ema.ema_model
+    model.lock, model.last_output = threading.Lock(), model(X)
+    run(ema, 1)
+    assert view.lock is model.lock and not hasattr(view, "last_output")
+
+
+def test_a_supplied_teacher_keeps_its_own_attributes():
+    model, teacher = Tempered(), Tempered()
+    ema = started(model, ema_pytree=teacher)
+    model.temperature = 0.1
+    run(ema, 1)
+    assert teacher.temperature == 1
+
+
+def test_a_number_in_a_tree_of_containers_follows_at_the_next_read():
+    tree = {"w": torch.zeros(1), "lr": 0.1}
+    ema = started(tree)
+    assert ema.ema_pytree["lr"] == 0.1
+    ema.update({"w": torch.ones(1), "lr": 0.01})
+    assert ema.ema_pytree == {"w": 0.5, "lr": 0.01}
