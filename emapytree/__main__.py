@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (extract, average):
         command.add_argument("-o", "--out", required=True, help="a .safetensors or .pt file, or a model folder")
         command.add_argument("--key", help="the entry, file or subfolder that is meant, if a checkpoint has several")
+        command.add_argument("--raw", action="store_true", help="take the raw weights in a checkpoint of our callbacks")
         command.add_argument("--overwrite", action="store_true", help="replace an earlier result at OUT")
         command.add_argument("--trusted", action="store_true", help="allow real unpickling, which can run any code")
     return parser
@@ -59,7 +60,8 @@ def _parser() -> argparse.ArgumentParser:
 def _extract_command(options: argparse.Namespace) -> str:
     output = Output(options.out, options.overwrite, [files.local_path(options.source)])
     with Reader(options.trusted) as reader:
-        found = _extract.find(options.source, options.key, reader)
+        find = _extract.find_raw if options.raw else _extract.find
+        found = find(options.source, options.key, reader)
         count = found.write(output, reader)
     facts = [found.average.layout]
     if found.average.entry:
@@ -67,7 +69,8 @@ def _extract_command(options: argparse.Namespace) -> str:
     if found.average.step:
         facts.append(f"step {found.average.step}")
     is_marked = options.key is None or not found.average.by_name_alone
-    what = f"Found {'an average' if is_marked else 'the chosen weights'} in {options.source} ({', '.join(facts)})."
+    kind = "the raw weights" if options.raw else "an average" if is_marked else "the chosen weights"
+    what = f"Found {kind} in {options.source} ({', '.join(facts)})."
     left_out = [] if output.is_file else _side_files.report(found.like)
     return " ".join([what, *left_out, f"Wrote {count} tensors to {options.out}."])
 
@@ -80,6 +83,7 @@ def _average_command(options: argparse.Namespace) -> str:
         weights or options.decay,
         Output(options.out, options.overwrite, sources),
         options.key,
+        raw=options.raw,
         keep_layout=options.keep_layout,
         trusted=options.trusted,
         progress=not options.quiet and sys.stderr.isatty(),

@@ -129,3 +129,15 @@ def _fields_of_first_release(saved: dict[str, Any]) -> dict[str, Any]:
     for derived in ("_plan", "_view", "_hooks", "_warned"):
         del saved[derived]
     return old
+
+
+def callback_fields(saved: dict[str, Any]) -> dict[str, Any]:
+    """What `integration.Callback.__getstate__` gives, from what any release's gave."""
+    if "_ending" in saved:
+        return saved
+    lacking = {"name": None, "save_average": None, "validate_original_weights": False, "compare": False}
+    lacking |= {"is_outscored": False, "_other_stepped": False, "_lag_will_pass": False, "_has_told_of_resume": False}
+    gone = ("_was_evaluated", "_has_warned", "_left", "_saved_raw", "_raw", "_had_states", "_others", "_restored")
+    kept = {field: value for field, value in saved.items() if field not in gone}
+    of_lightning = {"_warm_up": None} if "submodule" in saved else {}
+    return {**lacking, **of_lightning, "_steps_per_call": 1, **kept, "_ending": None}

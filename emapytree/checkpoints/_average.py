@@ -41,6 +41,7 @@ def average(  # type: ignore[misc]
     *,
     out: str | os.PathLike[str] | None = None,
     key: str | None = None,
+    raw: bool = False,
     keep_layout: bool = False,
     overwrite: bool = False,
     trusted: bool = False,
@@ -60,6 +61,8 @@ def average(  # type: ignore[misc]
             source's configs, tokenizer, processors and model code, and the files that those name.
         key: The entry that holds the model, if a checkpoint has several. In a folder, it is a file or a subfolder.
             Dots reach further in, also into a prefix of the names, as in "state_dict.ema.ema_model".
+        raw: Take the raw weights of checkpoints that were written with one of our callbacks, whose model may be the
+            average. It excludes `key` and `keep_layout`.
         keep_layout: Whether to give the last source's whole checkpoint with the mean in place of its weights, so
             that the code that wrote it loads it. `out` must then be a file for a file, and a folder for a folder.
         overwrite: Whether to replace an earlier result at `out`. Other files in a folder stay. A source, and a
@@ -92,7 +95,9 @@ def average(  # type: ignore[misc]
     _entries.check_key(key)
     keep_layout = arguments.flag("keep_layout", keep_layout)
     output = None if out is None else Output(out, overwrite, map(_entries.path_of, listed))
-    result, left_out = run(listed, weights, output, key, keep_layout=keep_layout, trusted=trusted, progress=progress)
+    result, left_out = run(
+        listed, weights, output, key, raw=raw, keep_layout=keep_layout, trusted=trusted, progress=progress
+    )
     if progress and left_out:
         print(left_out, file=sys.stderr)
     return result
@@ -108,8 +113,11 @@ def run(
     trusted: bool,
     progress: bool,
     distinct: bool = False,
+    raw: bool = False,
 ) -> tuple[dict[str, Any] | Path, str]:
     """The result of `average`, and a report of what it left out. With `distinct`, no two sources may be equal."""
+    if raw and (key is not None or keep_layout):
+        raise ValueError("raw (--raw) gives the mean of the raw weights as a model. Leave key and keep_layout out.")
     paths = [_entries.path_of(source) for source in sources]
     if callable(weights) or isinstance(weights, numbers.Real):
         _check_oldest_first([path for path in paths if path])
@@ -119,7 +127,9 @@ def run(
         for index, (source, path) in enumerate(zip(sources, paths)):
             is_kept = keep_layout and index == len(sources) - 1
             models.append(_models.load(source, str(path or f"sources[{index}]"), key, reader, exact=is_kept))
-            if not keep_layout:
+            if raw:
+                models[-1].take_raw_weights(source, reader)
+            elif not keep_layout:
                 models[-1].complete()
         columns = _matching.columns(models)
         if keep_layout:

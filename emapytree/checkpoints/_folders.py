@@ -6,6 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from .._base.errors import names
+from ..integration import RAW_FILE
 from . import _entries
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")  # As in model.pth.tar.
@@ -78,11 +79,11 @@ def usual_weights(folder: Path) -> Path | None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files in a folder that are named as weights. An index stands for its shards."""
+    """The files in a folder that are named as weights. An index stands for its shards, and a model for its raw copy."""
     found = [path for path in visible(folder) if holds_tensors(path) and not path.is_dir()]
     found = [path for path in found if not is_training_state(path, surely=True) and not _SHARD.search(path.name)]
     listed = {name for index in filter(is_index, found) for name in map(str, _weight_map(index).values())}
-    return [path for path in found if path.name not in listed]
+    return [path for path in found if path.name not in listed and path.name != RAW_FILE]
 
 
 def has_weights(path: Path) -> bool:

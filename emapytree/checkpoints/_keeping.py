@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from . import _entries, _folders, _formats
+from ..integration import AVERAGED_FILE, RAW_FILE
+from . import _entries, _folders, _formats, _lightning
 from ._entries import State
 from ._models import Model
 from ._output import Output
@@ -42,6 +43,9 @@ def checkpoint_with(mean: State, last: Model) -> Any:
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"{last.label} cannot be copied ({error}). Save it, and pass the file.") from error
     _load_into_module(whole, last, values)
+    if last.entry == "state_dict" and isinstance(whole, Mapping):
+        for _, _, state in _lightning.saved_states(whole):
+            state.pop("raw", None)  # Our callback would load these over the mean.
     return whole
 
 
@@ -68,6 +72,8 @@ def folder(mean: State, last: Model, metadata: Mapping[str, str]) -> _formats.Pl
     assert last.source and last.file
     source = last.source if last.source.is_dir() else last.source.parent
     held = {path for member in _folders.visible(source) for path in (member, *member.rglob("*")) if path.is_file()}
+    if _folders.is_usual(last.file):  # Our callback would load the raw weights over the mean.
+        held -= {last.file.with_name(RAW_FILE), last.file.with_name(AVERAGED_FILE)}
     plan = _formats.copies(held, source)
     if not _folders.is_index(last.file):
         return plan | {last.file.relative_to(source): file(mean, last, metadata, last.file)}

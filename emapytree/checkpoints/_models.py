@@ -9,7 +9,8 @@ from typing import Any, cast
 from torch import nn
 
 from .._base.errors import names
-from . import _entries, _folders, _layouts, _names, _search, _side_files
+from ..integration import path_of_key
+from . import _entries, _extract, _folders, _formats, _layouts, _names, _search, _side_files
 from ._entries import Source, State
 from ._reader import Reader
 
@@ -43,6 +44,15 @@ class Model:
             found = _layouts.Candidate("", self.weights, raw=self.raw, exact_names=True)
             with _entries.naming(self.label):
                 self.weights = _entries.with_versions(_names.from_file(found)[0], self.weights, self.raw)
+
+    def take_raw_weights(self, source: Source, reader: Reader) -> None:
+        """Put the raw weights in place of those of the checkpoint's model, under the same names."""
+        raw = _extract.find_raw(source, None, reader).weights(None)
+        if self.folders and self.file:
+            raw = _formats.as_saved(raw, self.weights, self.file)
+        else:
+            raw = {key: raw[path_of_key(key)] for key in self.weights}
+        self.weights = _entries.with_versions(raw, self.weights)
 
 
 def load(source: Source, label: str, key: str | None, reader: Reader, exact: bool = False) -> Model:

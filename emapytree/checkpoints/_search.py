@@ -92,12 +92,12 @@ def _unmarked(state: State, accept_plain: bool) -> list[Candidate]:
     if list(groups) == [""]:
         raise ValueError(
             "It holds no average, only one set of weights with nothing to mark it as one. If they are the average, "
-            "as with save_average=True, load them as they are."
+            "as in a model that our callbacks saved, load them as they are."
         )
     choices = sorted(_entries.likeliest_first(groups), key=_entries.is_named_as_model)
     raise ValueError(
         f"It holds no average in a known layout. If one of {names(choices)} is the average, as in a model that was "
-        f"saved with save_average=True, choose it with key= (--key)."
+        f"saved while it held the average, choose it with key= (--key)."
     )
 
 

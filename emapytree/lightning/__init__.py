@@ -1,7 +1,7 @@
 """An average for Lightning's `Trainer`, from `lightning.pytorch` or `pytorch_lightning`."""
 
-# Start with `_callback`. `_comparing` and `_scratch` run the further passes of `compare=True`, `_versions` makes up
-# for older Lightning, and `_checkpoint` reads an average without a Trainer.
+# Start with `_callback`. `_comparing` and `_scratch` run the further passes of `compare=True`, `_restoring` loads a
+# checkpoint, `_versions` knows older Lightning, and `_checkpoint` reads an average without a Trainer.
 from ._callback import EMACallback
 from ._checkpoint import averaged_weights
 

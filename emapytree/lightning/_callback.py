@@ -1,12 +1,11 @@
-"""The callback, and its hold on the Trainer's `save_checkpoint`."""
+"""The callback, and its hold on the Trainer."""
 
 import contextlib
+import copy
 import functools
-import importlib
-import importlib.util
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,48 +14,41 @@ from torch import Tensor, nn
 
 from .. import EMAPytree, integration
 from ..checkpoints._lightning import MARK, key_of_state, saved_states
-from ..integration import path_of_key, warn
+from ..integration import warn
 from ..schedules import Schedule
-from . import _comparing, _versions
+from . import _comparing, _restoring, _versions
 
 # Each package's Trainer accepts only subclasses of its own Callback.
-_BASES: Any = [
-    importlib.import_module(package).Callback
-    for package in ("lightning.pytorch", "pytorch_lightning")
-    if importlib.util.find_spec(package.partition(".")[0])
-]
+_BASES: Any = _versions.callback_classes()
 if not _BASES:
     integration.require("lightning", "lightning")
 
 
 class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
-    """Averages the LightningModule while it trains, and validates, tests and predicts with the average.
+    """Averages the LightningModule while it trains. The average is what is evaluated and saved, and what it ends with.
 
-    Pass it in the Trainer's `callbacks`. The average is `callback.ema` once a run has started, and is kept in each
-    full checkpoint. The arguments that are not listed are those of `EMAPytree`.
+    Pass it in the Trainer's `callbacks`. The average is `callback.ema` once a run has started. Each full checkpoint
+    also has the raw weights, so a resume is exact, and `paused()` gives them after the fit. The arguments that are not
+    listed are those of `EMAPytree`.
 
     Examples:
-        >>> callback = EMACallback(schedule="auto", compare=True, save_average=True)
-        >>> callback.state_key
+        >>> EMACallback().state_key
         'emapytree'
 
     Args:
-        submodule: The dotted name of the one submodule to average. Paths in `rules` are relative to it.
+        submodule: The dotted name of the one submodule to average. Paths in `rules` are relative to it, and only the
+            steps of its own optimizers count.
         name: Keeps this average's state apart from those of others.
-        save_average: Whether a checkpoint's `state_dict` holds the average. Unless given it does not, and a
-            warning says so if the average was the one evaluated.
+        save_average: Whether a checkpoint's `state_dict`, and the module after the fit, hold the average. By default
+            they do if the average is what is evaluated. With False, they stay raw.
         validate_original_weights: Let the ordinary metrics be those of the raw weights.
         compare: Each validation and test also logs `raw/<metric>` for the raw weights, and `<name>/<metric>` for this
-            average if it does not stand for the model.
+            average if it does not stand for the model. A fit that would end with the average ends with the raw weights
+            if they are better by the metric that `ModelCheckpoint` or `EarlyStopping` monitors.
         update_every: As for `EMAPytree`, or "epoch" for one update at the end of each epoch.
         update_after_step: As for `EMAPytree`, or a share of the run between 0 and 1.
+        trainable_only: As for `EMAPytree`. By default it is true for a module that has a PEFT model.
     """
-
-    _raw: dict[str, Tensor] | None = None  # The training weights, while a checkpoint with the average is written.
-    _had_states = False  # Whether this run has loaded more than a weights-only checkpoint.
-    _others: Sequence[str] = ()  # The keys of the averages in the checkpoint that this run has loaded.
-    _warm_up: int | None = None  # The average's `update_after_step`, while an evaluation goes by a checkpoint's.
-    _ends_epoch = False  # Whether the present batch is the last of its epoch.
 
     @integration.explains_decay
     def __init__(
@@ -77,7 +69,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         dtype: str | torch.dtype | None = None,
         device: str | int | torch.device | None = None,
         rules: Mapping[str, str] | None = None,
-        trainable_only: bool = False,
+        trainable_only: bool | None = None,
         on_nonfinite: str = "skip",
         on_change: str = "raise",
         overlap: bool = False,
@@ -91,7 +83,14 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
             raise TypeError(f"submodule must be a name such as 'net', but is a {type(submodule).__name__}.")
         self.submodule = submodule
         self._loaded: dict[str, Any] | None = None  # A checkpoint's state, until there is an average to load it into.
-        self._restored = False  # Whether this run's checkpoint had a state for this callback.
+        self._warm_up: int | None = None  # The average's `update_after_step`, while it goes by a checkpoint's.
+
+    def _start_in_process(self) -> None:
+        super()._start_in_process()
+        self._is_fitting = False
+        self._has_ended = True  # False from the start of a fit, or a restore, until the model has its final weights.
+        self._validated_at: int | None = None  # The trainer's step at this fit's last validation.
+        self._ends_epoch = False  # Whether the present batch is the last of its epoch.
         self._prepared = False  # Whether `_prepare` has run since the run began or a checkpoint was loaded.
         self._updated = False  # Whether the present batch's update has been made.
         self._evaluation = contextlib.ExitStack()  # The swap that lasts from an evaluation's start to its end.
@@ -106,25 +105,28 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
     def setup(self, trainer: Any, module: nn.Module, stage: str) -> None:
         """Lightning calls this before each run. It checks the settings and hooks into the Trainer."""
         _versions.check(trainer, self.compare)
-        _versions.restore_for_evaluations(trainer, _callbacks)
-        self._restored = False
-        self._prepared = False
-        self._had_states = False
-        self._others = ()
         if sum(other.state_key == self.state_key for other in _callbacks(trainer)) > 1:
             raise ValueError(f"Two callbacks would save their state as {self.state_key!r}. Give each its own name=.")
-        self._leads(trainer)  # This refuses two that both save their average.
+        integration.leaders(_callbacks(trainer))  # This refuses two that both save their average.
         if self.save_average and _uses_deepspeed(trainer):
             raise ValueError(
-                "save_average=True cannot work with DeepSpeedStrategy, whose checkpoints have no state_dict. Export "
-                "with callback.ema.weights(gather=True)."
+                "save_average=True cannot work with DeepSpeedStrategy, whose checkpoints have no state_dict. Leave "
+                "it out. The module still ends with the average."
             )
-        if getattr(trainer.save_checkpoint, "func", None) is not _save_checkpoint:
-            # No callback is called for a weights-only checkpoint.
-            trainer.save_checkpoint = functools.partial(_save_checkpoint, trainer, trainer.save_checkpoint)
+        _wrap(trainer, trainer, "save_checkpoint", _save_checkpoint)
+        _wrap(trainer, trainer._checkpoint_connector, "restore_model", _restore_model)
+        _wrap(trainer, trainer.fit_loop, "on_run_end", _end_training)
         if self.compare:
             _comparing.connect(trainer, _comparisons)
         self._take_over(vars(trainer).setdefault("_emapytree_callbacks", {}), stage)
+        self._prepared = False
+        if stage != "fit":
+            return
+        if trainer.global_step or trainer.ckpt_path:
+            self.continue_run()  # This is before a strategy takes its own copy of the weights.
+        else:
+            self.discard()
+        self._is_fitting, self._has_ended, self._validated_at = True, False, None
 
     def _take_over(self, served: dict[str, "EMACallback"], stage: str) -> None:
         """A module's `configure_callbacks` makes a new callback for each run, which replaces the one that trained."""
@@ -133,27 +135,14 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         is_fresh = self.ema is None and not self._loaded
         may_continue = stage != "fit" or repr(earlier.options) == repr(self.options)
         if is_fresh and may_continue:
-            for attribute in ("ema", "_warm_up", "_left", "_was_evaluated", "_has_warned"):
-                setattr(self, attribute, getattr(earlier, attribute))
+            self.take_over(earlier)
+            self._warm_up = earlier._warm_up
 
-    def _rivals(self, trainer: Any) -> list["EMACallback"]:
-        """The other callbacks that average some of the same weights."""
-        others = [other for other in _callbacks(trainer) if other is not self]
-        return [other for other in others if _are_nested(self.submodule, other.submodule)]
-
-    def _leads(self, trainer: Any) -> bool:
-        """Whether this average stands for its weights. A rival that itself gives way to a third does not count."""
-        for rival in self._rivals(trainer):
-            in_order = [callback for callback in _callbacks(trainer) if callback is self or callback is rival]
-            if rival.leads(in_order) and rival._leads(trainer):
-                return False
-        return True
-
-    def _is_evaluated(self, trainer: Any) -> bool:
-        return not self.validate_original_weights and self._leads(trainer)
-
-    def _holds_model(self) -> bool:
-        return self.ema is not None and integration.is_swapped(self.ema)
+    def overlaps(self, other: Any) -> bool:
+        """Whether one of the two submodules is the other or lies inside it."""
+        if not self.submodule or not other.submodule:
+            return True
+        return all(a == b for a, b in zip(self.submodule.split("."), other.submodule.split(".")))
 
     def _tree(self, trainer: Any, module: nn.Module, submodule: str) -> nn.Module:
         """The module to average. Under FSDPStrategy that is the outermost wrapper, which has some of the shards."""
@@ -174,16 +163,11 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
             return
         tree = self._tree(trainer, module, self.submodule)
         trains = trainer.state.fn == "fit"
-        resumed = trainer.ckpt_path and not _is_tuners(trainer.ckpt_path)
-        if resumed and not self._restored:
-            self._warn_of_missing_average(trains)
-            self.ema = None
-            self._loaded = None
         if self.ema is None or self.ema.pytree is not tree:
-            self.ema = None  # Or two stores would be alive at once.
+            self.discard()  # Or two stores would be alive at once.
             self._warm_up = None
-            if trains or resumed or self._loaded:
-                self.ema = EMAPytree(tree, **self.options_for_run())
+            if trains or self._loaded:
+                self.ema = EMAPytree(tree, **self.options_for_run(tree))
         if self.ema is not None:
             if self._warm_up is not None and (self._loaded or trains):
                 self.ema.update_after_step = self._warm_up
@@ -192,17 +176,6 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
                 self._restore(self.ema, self._loaded, self._file_of_experts(trainer, trainer.ckpt_path), trains)
         self._loaded = None
         self._prepared = True
-
-    def _warn_of_missing_average(self, trains: bool) -> None:
-        # With save_average, a weights-only checkpoint is the average, which is all that an evaluation needs.
-        is_the_average = self.save_average and not self._had_states
-        if self._others:
-            warn(
-                f"the checkpoint has no average in it under {self.state_key!r}, only {list(self._others)}, so "
-                f"this one starts from the raw weights. To use one of those, give its name= and submodule=."
-            )
-        elif trains or not is_the_average:
-            warn("the checkpoint has no average in it, so the average starts from the loaded weights.")
 
     def _restore(self, ema: EMAPytree, state: Mapping[str, Any], own_file: Path | None, trains: bool) -> None:
         if "ema" not in state:  # It was made from a checkpoint of Lightning's WeightAveraging.
@@ -216,21 +189,15 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         if not trains and was_averaging != ema.is_averaging:
             self._warm_up = ema.update_after_step
             ema.update_after_step = 0 if was_averaging else int(ema.step) + 1
-        self.unwatch()
+        self.is_outscored = state.get("outscored", False)
 
     def on_fit_start(self, trainer: Any, module: nn.Module) -> None:
-        """Warn now of settings that would lose the average, while the run is still cheap to restart."""
-        savers = trainer.checkpoint_callbacks
-        if self.save_average is None and any(getattr(saver, "save_weights_only", False) for saver in savers):
-            self._has_warned = True
+        """Warn now of settings that would lose weights, while the run is still cheap to restart."""
+        savers = [saver for saver in trainer.checkpoint_callbacks if not getattr(saver, "save_weights_only", False)]
+        if not savers and hasattr(trainer.strategy.launcher, "_start_method") and self.save_average is False:
             warn(
-                "a ModelCheckpoint has save_weights_only=True, so its files will hold the raw weights and no average. "
-                "Give the callback save_average=True, or save_average=False if this is meant."
-            )
-        if not savers and hasattr(trainer.strategy.launcher, "_start_method"):
-            warn(
-                "this strategy trains in worker processes, and the average ends with them unless it is saved. "
-                "Add a ModelCheckpoint, or use strategy='ddp'."
+                "this strategy trains in worker processes, and with save_average=False the average ends with them "
+                "unless it is saved. Add a ModelCheckpoint, or use strategy='ddp'."
             )
 
     # Training.
@@ -249,7 +216,8 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
                 )
             steps = min(steps or trainer.max_steps, trainer.max_steps // optimizers)
         steps_per_epoch = _known(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        self.begin_run(steps, trainer.global_step // optimizers, steps_per_epoch)
+        done = trainer.global_step if optimizers == 1 else trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        self.begin_run(steps, done, steps_per_epoch)
 
     def on_before_optimizer_step(self, trainer: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         self._prepare(trainer, module)
@@ -271,17 +239,26 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         """Make this batch's update, if that is due and has not been made."""
         self._updated = self._updated or self.update_if_stepped(ends_epoch=self._ends_epoch)
 
-    def on_train_end(self, trainer: Any, module: nn.Module) -> None:
-        self.end_run()
+    def teardown(self, trainer: Any, module: nn.Module, stage: str) -> None:
+        """A fit that had nothing left to do, or only served a Tuner, has not come to the end of its loop."""
+        if not self._has_ended and (self.ema is not None or self._loaded):
+            _finish(trainer)
+        self._is_fitting, self._has_ended = False, True
 
     def on_validation_start(self, trainer: Any, module: nn.Module) -> None:
-        self._prepare(trainer, module)
-        if self._is_evaluated(trainer) and not self.is_overruled(self._rivals(trainer)):
-            self._evaluation.enter_context(_comparing.keeping_buffer_sync(trainer))
-            self._evaluation.enter_context(self.evaluating(saved_raw=module, is_trial=trainer.sanity_checking))
+        callbacks = _prepared_callbacks(trainer)
+        if self is not integration.leaders(callbacks)[0]:  # One acts for all.
+            return
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(integration.scoring(callbacks, is_trial=trainer.sanity_checking))
+            if any(callback.is_in_model() for callback in callbacks):
+                stack.enter_context(_comparing.keeping_buffer_sync(trainer))
+            self._evaluation = stack.pop_all()
 
     def on_validation_end(self, trainer: Any, module: nn.Module) -> None:
         self._evaluation.close()
+        if not trainer.sanity_checking:
+            self._validated_at = trainer.global_step
 
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
@@ -290,11 +267,18 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         """Version 1.9 passes one more argument, which the inherited hook refuses if the other package is newer."""
 
     def on_exception(self, trainer: Any, module: nn.Module, exception: BaseException) -> None:
-        self._evaluation.close()
-        if isinstance(exception, KeyboardInterrupt) and trainer.state.fn == "fit":
-            self.end_run()
-        else:
-            self.unwatch()
+        callbacks = _callbacks(trainer)
+        for callback in callbacks:
+            callback._evaluation.close()
+        if not self._is_fitting:
+            return
+        for callback in callbacks:
+            callback._is_fitting, callback._has_ended = False, True
+        integration.abort(callbacks)
+        if isinstance(exception, KeyboardInterrupt):
+            for callback in callbacks:
+                callback._catch_up()
+                callback.end_run()
 
     # Checkpoints.
 
@@ -302,44 +286,30 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         """What Lightning keeps in a checkpoint. docs/formats.md lists the keys."""
         if self._loaded or self.ema is None:
             return dict(self._loaded or {})
+        if not self.follows_model():
+            return {}
         self._catch_up()  # An earlier callback, or an exception, may save before our turn.
         return {
             "ema": integration.state_of(self.ema),
             "keys": integration.state_keys(self.ema),
             "averaging": self.ema.is_averaging,
+            "outscored": self.is_outscored,
         }
 
     def on_save_checkpoint(self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]) -> None:
         state = checkpoint.get("callbacks", {}).get(self.state_key, {})
         if "ema" not in state:
-            if self.save_average and not state and trainer.state.finished:
-                warn("this process has no average, so the checkpoint holds the raw weights. Use a ModelCheckpoint.")
             return
         # Only the first rank's callback states are written, except by DeepSpeed, which gives each rank its own back.
         if not _uses_deepspeed(trainer):
             state["ema"] = integration.gathered(state["ema"], keep=_may_write(trainer))
-        holders = [callback for callback in (self, *self._rivals(trainer)) if callback._holds_model()]
-        state["leads"] = self in holders if holders else self._leads(trainer)
-        if self._raw is not None:
-            state["raw"] = self._raw
-
-    def _start_saving(self, trainer: Any, stack: contextlib.ExitStack, weights_only: bool) -> None:
-        """Put the average in if it is to be shipped, and keep the training weights if the model now lacks them."""
-        if self.ema is None:
-            return
-        if not self.is_overruled(self._rivals(trainer)):
-            self.warn_if_saved_raw("" if weights_only else "averaged_weights() reads the average from it.")
-            if self.save_average and self.ema.is_averaging:
-                stack.enter_context(self.evaluating())
-        if weights_only and self._holds_model():  # By the lines above, or by the user.
-            stack.enter_context(_marked(trainer.strategy, int(self.ema.step)))
-        if not weights_only and integration.is_swapped(self.ema, by_any=self._leads(trainer)):
-            live = integration.live_leaves(self.ema, raw=True)
-            # Tied paths share a key, and their raw weights are kept once, under the path that sorts first.
-            untied = {key: path for path, key in sorted(integration.state_keys(self.ema).items(), reverse=True)}
-            raw = integration.gathered({path: live[path] for path in untied.values()}, keep=_may_write(trainer))
-            self._raw = {path: value.detach().clone() for path, value in raw.items()}
-            stack.callback(setattr, self, "_raw", None)
+        callbacks = _callbacks(trainer)
+        holders = [each for each in callbacks if self.overlaps(each) and each.is_in_model()]
+        # A swap of the user's hides the average that the run has left in the model.
+        swapped = [each for each in holders if each.ema is not None and integration.is_swapped(each.ema)]
+        state["leads"] = self in (swapped or holders or integration.leaders(callbacks))
+        if raw := integration.displaced_weights(self, callbacks, keep=_may_write(trainer)):
+            state["raw"] = raw
 
     def _file_of_experts(self, trainer: Any, checkpoint: Any) -> Path | None:
         """Where a checkpoint's folder has this rank's average, if the ranks hold different experts.
@@ -359,51 +329,44 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
             self.ema.save(folder / file.name, write=True)
             trainer.strategy.barrier()
 
-    def on_load_checkpoint(self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]) -> None:
-        """Where the model has just been given an average, give it the training weights."""
-        self._had_states = True
-        states = saved_states(checkpoint)
-        self._others = [key_of_state(submodule, name) for submodule, name, _ in states]
-        for submodule, _, state in states:  # Also those of callbacks that this run lacks, or has renamed.
-            if "raw" in state:
-                integration.load_live(self._tree(trainer, module, submodule), state["raw"])
-        if not states and {"current_model_state", "averaging_state", "state_dict"} <= checkpoint.keys():
-            self._load_weight_averaging(module, checkpoint)
-
-    def _load_weight_averaging(self, module: nn.Module, checkpoint: dict[str, Any]) -> None:
-        """Lightning's own WeightAveraging puts its average into `state_dict`, and the raw weights beside that."""
-        module.load_state_dict(checkpoint["current_model_state"], strict=getattr(module, "strict_loading", True))
-        if checkpoint["averaging_state"].get("n_averaged", 1) > 0:
-            prefix = path_of_key(self.submodule) + "." if self.submodule else ""
-            by_path = {path_of_key(key): value for key, value in checkpoint["state_dict"].items()}
-            weights = {path.removeprefix(prefix): value for path, value in by_path.items() if path.startswith(prefix)}
-            self.load_state_dict({"weights": weights, "step": checkpoint["global_step"]})
+    def _await_state(self, is_saved: bool) -> None:
+        """The model has just been loaded. The average of its earlier weights serves only to load the new one into."""
+        ema = self.ema
+        self.discard()
+        self.ema = ema if is_saved else None
+        self._loaded, self._prepared, self._has_ended = None, False, False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep a checkpoint's state until the model is ready, when it is loaded into the average."""
         self._loaded = {key: value for key, value in state_dict.items() if key != "raw"}
-        self._restored = True
         self._prepared = False
         self.forget_steps()
-
-
-def _are_nested(first: str, second: str) -> bool:
-    """Whether one of these submodules is the other or lies inside it. "" is the whole module."""
-    if not first or not second:
-        return True
-    return all(a == b for a, b in zip(first.split("."), second.split(".")))
 
 
 def _callbacks(trainer: Any) -> list[EMACallback]:
     return [callback for callback in trainer.callbacks if isinstance(callback, EMACallback)]
 
 
-def _comparisons(trainer: Any, generators: list[torch.Generator]) -> _comparing.Contexts:
+def _prepared_callbacks(trainer: Any) -> list[EMACallback]:
+    """Our callbacks, with their averages. A checkpoint that is loaded to be evaluated ends as its own run would."""
+    callbacks = _callbacks(trainer)
+    if trainer.state.fn != "fit" and not all(callback._has_ended for callback in callbacks):
+        _finish(trainer)
+    for callback in callbacks:
+        callback._prepare(trainer, trainer.lightning_module)
+    return callbacks
+
+
+def _finish(trainer: Any) -> None:
     callbacks = _callbacks(trainer)
     for callback in callbacks:
         callback._prepare(trainer, trainer.lightning_module)
-    evaluated = [callback for callback in callbacks if callback._is_evaluated(trainer)]
-    return integration.comparisons(callbacks, evaluated, generators)
+        callback._has_ended = True
+    integration.finish(callbacks)
+
+
+def _comparisons(trainer: Any, generators: list[torch.Generator]) -> _comparing.Contexts:
+    return integration.comparisons(_prepared_callbacks(trainer), generators=generators)
 
 
 def _known(count: float) -> int | None:
@@ -431,32 +394,100 @@ def _is_tuners(path: Any) -> bool:
     return os.path.basename(str(path)).startswith((".lr_find_", ".scale_batch_size_"))
 
 
-def _marked(strategy: Any, step: int) -> contextlib.AbstractContextManager[None]:
-    """A weights-only checkpoint has no callback's state, so this is how `extract` knows it to hold the average."""
-    save = strategy.save_checkpoint
+# What follows stands in for methods of the Trainer and its parts, once for all our callbacks. Each is given the
+# Trainer, its own method, and the arguments, and says why no hook would serve.
 
-    def save_with_mark(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        save({**checkpoint, MARK: step}, *args, **kwargs)
 
-    return integration.replaced(strategy, save_checkpoint=save_with_mark)
+def _wrap(trainer: Any, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    method = getattr(owner, name)
+    if getattr(method, "func", None) is not wrapper:
+        setattr(owner, name, functools.partial(wrapper, trainer, method))
+
+
+def _end_training(trainer: Any, run_hooks: Callable[[], Any]) -> Any:
+    """Every `on_train_end` is to find the final weights, also in the callbacks that are listed before ours."""
+    callbacks = _callbacks(trainer)
+    for callback in callbacks:
+        callback.end_run()
+    if any(callback.compare for callback in callbacks):
+        _comparing.keep_better(trainer, callbacks, is_scored=callbacks[0]._validated_at == trainer.global_step)
+    _finish(trainer)
+    return run_hooks()
+
+
+def _restore_model(trainer: Any, restore_model: Callable[[], None]) -> None:
+    """No callback is called before the module's `on_load_checkpoint`, nor at all for a weights-only checkpoint."""
+    checkpoint, module = trainer._checkpoint_connector._loaded_checkpoint, trainer.lightning_module
+    callbacks = _callbacks(trainer)
+    if not checkpoint or not callbacks:
+        return restore_model()
+    trains = trainer.state.fn == "fit"
+    _restoring.check_names([callback.state_key for callback in callbacks], checkpoint, trains)
+    before = _restoring.marks_before_hook(module, checkpoint)
+    restore_model()
+    _restoring.follow_hook(module, checkpoint, before)
+
+    states = {key_of_state(submodule, name): (submodule, state) for submodule, name, state in saved_states(checkpoint)}
+    # An evaluation that has none of these averages takes the checkpoint's model as it is.
+    needs_raw = trains or any(callback.state_key in states for callback in callbacks)
+    for submodule, saved in states.values():
+        raw = saved.pop("raw", None)  # Lightning would copy it with the rest of the state.
+        if raw and needs_raw:
+            integration.load_live(callbacks[0]._tree(trainer, module, submodule), raw)
+    is_lightnings = not states and {"current_model_state", "averaging_state", "state_dict"} <= checkpoint.keys()
+    if is_lightnings:
+        module.load_state_dict(checkpoint["current_model_state"], strict=getattr(module, "strict_loading", True))
+
+    for callback in callbacks:
+        state = checkpoint.get("callbacks", {}).get(callback.state_key)
+        if is_lightnings:
+            state = _restoring.state_of_weight_averaging(callback.submodule, checkpoint)
+        callback._await_state(bool(state))
+        if state and (is_lightnings or not _versions.restores_callbacks(trainer)):
+            callback.load_state_dict(state)
+        elif not state and trains and not _is_tuners(trainer.ckpt_path):
+            warn("the checkpoint has no average in it, so the average starts from the loaded weights.")
 
 
 def _save_checkpoint(
     trainer: Any, save: Callable[..., None], filepath: Any, weights_only: bool | None = None, *args: Any, **kwargs: Any
 ) -> None:
-    """`trainer.save_checkpoint`, with the weights in the model that are to be its `state_dict`."""
-    with contextlib.ExitStack() as stack:
-        callbacks = _callbacks(trainer)
+    """No callback is called before the `state_dict` is taken, nor at all for a weights-only checkpoint."""
+    callbacks = _callbacks(trainer)
+    for callback in callbacks:
+        if callback._loaded and not _is_tuners(filepath):
+            callback._prepare(trainer, trainer.lightning_module)
+        callback._catch_up()
+    strategy = trainer.strategy
+    # DeepSpeed's checkpoint is the engine's own, from which it resumes.
+    with integration.saving(callbacks, raw=_uses_deepspeed(trainer)):
+        steps = [int(each.ema.step) for each in callbacks if each.ema is not None and each.is_in_model()]
+        mark = {MARK: steps[0]} if weights_only and steps else {}  # By this, `extract` knows it to hold the average.
+        write = functools.partial(_write, trainer, strategy.save_checkpoint, mark)
+        with integration.replaced(strategy, save_checkpoint=write):
+            save(filepath, weights_only, *args, **kwargs)
+    if not weights_only:
         for callback in callbacks:
-            stack.enter_context(callback.paused(overrules=False))
-        for callback in callbacks:
-            if callback._loaded and callback.save_average:
-                callback._prepare(trainer, trainer.lightning_module)
-            callback._catch_up()
-        if not _is_tuners(filepath):
-            for callback in callbacks:
-                callback._start_saving(trainer, stack, bool(weights_only))
-        save(filepath, weights_only, *args, **kwargs)
-        if not weights_only:
-            for callback in callbacks:
-                callback._save_experts(trainer, filepath)
+            callback._save_experts(trainer, filepath)
+
+
+def _write(
+    trainer: Any,
+    write: Callable[..., None],
+    mark: dict[str, int],
+    checkpoint: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    checkpoint.update(mark)
+    if _versions.may_write_later(trainer):  # By then the model is raw again, and the average has moved on.
+        checkpoint["state_dict"] = _cloned(checkpoint.get("state_dict", {}))
+        for _, _, state in saved_states(checkpoint):
+            state["ema"] = _cloned(state["ema"])
+    write(checkpoint, *args, **kwargs)
+
+
+def _cloned(state: dict[str, Any]) -> dict[str, Any]:
+    result = copy.copy(state)  # This keeps the modules' versions that torch notes on it.
+    result.update({key: value.clone() for key, value in state.items() if isinstance(value, Tensor)})
+    return result

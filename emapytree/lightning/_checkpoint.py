@@ -5,18 +5,21 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import checkpoints, integration
-from ..checkpoints._lightning import MARK, saved_states
+from ..checkpoints._lightning import MARK, NO_RAW_WEIGHTS, load, saved_states
 from ..integration import path_of_key, warn
 
 
 def averaged_weights(
-    checkpoint: str | os.PathLike[str] | Mapping[str, Any], *, name: str | None = None, weights_only: bool = True
+    checkpoint: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    name: str | None = None,
+    raw: bool = False,
+    weights_only: bool = True,
 ) -> dict[str, Tensor]:
-    """Read a Lightning checkpoint's `state_dict`, with the average in place of the raw weights.
+    """Read a Lightning checkpoint's `state_dict`, with the average in it, or else with the raw weights.
 
     Use it to evaluate or ship the average of an `EMACallback` without a Trainer. Where several callbacks each
     tracked a submodule, all their averages are put in.
@@ -25,13 +28,14 @@ def averaged_weights(
         checkpoint: A .ckpt file, or what `torch.load` made of one. The folder of a sharded checkpoint is refused.
         name: The `name` of the callback that is meant, or "" for the one that has none. Of several averages of the
             same weights, the default is the one that was evaluated.
-        weights_only: Passed to `torch.load`. False allows real unpickling, which can run any code.
+        raw: Give the raw weights, which a full checkpoint has even if its `state_dict` is the average.
+        weights_only: False allows real unpickling, which can run any code. Before torch 2.10, every file needs that.
 
     Returns:
         A `state_dict` for the LightningModule's `load_state_dict`.
 
     Raises:
-        ValueError: If the checkpoint has no average, or none of that name.
+        ValueError: If the checkpoint lacks the weights that are asked for.
     """
     if not isinstance(checkpoint, Mapping):
         if os.path.isdir(checkpoint):
@@ -39,14 +43,16 @@ def averaged_weights(
                 f"{os.fspath(checkpoint)} is a sharded checkpoint. Make one file of it with `python -m "
                 f"lightning.pytorch.utilities.consolidate_checkpoint`, or use the callback's ema.weights(gather=True)."
             )
-        checkpoint = dict(torch.load(checkpoint, map_location="cpu", weights_only=weights_only))
+        checkpoint = load(checkpoint, weights_only)
     states = saved_states(checkpoint)
-    if not states and name is None and MARK in checkpoint:
+    if raw and MARK in checkpoint:
+        raise ValueError(NO_RAW_WEIGHTS)
+    if not states and (raw or (name is None and MARK in checkpoint)):
         return dict(checkpoint["state_dict"])
     if not states:
         raise ValueError(
             "The checkpoint has no average in it. It must be written with emapytree's EMACallback in the "
-            "Trainer, and either with save_average=True or without save_weights_only."
+            "Trainer, and with save_weights_only it has one only if that was the model that was saved."
         )
     chosen = [(sub, state) for sub, own, state in states if (state.get("leads", True) if name is None else own == name)]
     if not chosen:
@@ -74,8 +80,10 @@ def averaged_weights(
 
     for submodule, _, state in states:
         if "raw" in state:  # Another average may be in the state_dict.
-            raw = {state["keys"][path]: value for path, value in state["raw"].items()}
-            put_in(submodule, {path: raw[key] for path, key in state["keys"].items()}, set())
+            by_key = {state["keys"][path]: value for path, value in state["raw"].items()}
+            put_in(submodule, {path: by_key[key] for path, key in state["keys"].items()}, set())
+    if raw:
+        return weights
     replaced: set[str] = set()
     for submodule, state in chosen:
         integration.stored_weights(state["ema"])  # Refuses a newer format.

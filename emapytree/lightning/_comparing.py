@@ -7,13 +7,14 @@ import contextlib
 import copy
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..integration import replaced
+from .. import integration
+from ..integration import Callback, replaced
 from ._scratch import Scratch
 
 # For each prefix of the metrics, a context in which the model holds those weights.
@@ -37,6 +38,26 @@ def connect(trainer: Any, comparisons: Comparisons) -> None:
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         if getattr(loop.run, "func", None) is not _run:
             loop.run = functools.partial(_run, loop, comparisons, scratches)
+
+
+def keep_better(trainer: Any, callbacks: Sequence[Callback], is_scored: bool) -> None:
+    """Choose by the first compared metric that a ModelCheckpoint or an EarlyStopping monitors.
+
+    `is_scored` says whether the last validation saw the final weights.
+    """
+    logged: dict[str, float] = {key: float(x) for key, x in trainer.callback_metrics.items() if x.numel() == 1}
+    logged = trainer.strategy.broadcast(logged if is_scored else {})  # A metric may differ by rank.
+    prefixes = ["", "raw/", *(f"{callback.name or 'ema'}/" for callback in callbacks)]
+    monitors = []
+    for watcher in [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]:
+        names = [(getattr(watcher, "monitor", None) or "").removeprefix(prefix) for prefix in prefixes]
+        monitors += [(name, watcher.mode) for name in names if f"raw/{name}" in logged]
+    metric, mode = monitors[0] if monitors else ("", "min")
+
+    def score(prefix: str) -> float | None:
+        return logged.get(f"{prefix}/{metric}" if prefix else metric)
+
+    integration.keep_better(callbacks, metric, score, mode == "max")
 
 
 def _run(loop: Any, comparisons: Comparisons, scratches: dict[str, Scratch]) -> list[dict[str, Any]]:

@@ -1,15 +1,27 @@
-"""What differs in older versions of Lightning: which are refused, and what the callback makes up for."""
+"""What differs in older versions of Lightning: which are refused, and what the callback must make up for."""
 
-import copy
-import functools
+import importlib
+import importlib.machinery
+import importlib.util
 import re
 import sys
-from collections.abc import Callable, Sequence
 from typing import Any
 
 _OLDEST = (1, 9)
 _OLDEST_THAT_COMPARES = (2, 2)  # compare=True uses private members of the evaluation loop.
 _RESTORES_CALLBACKS_TO_EVALUATE = (2, 5)
+_COPIES_FOR_BACKGROUND = (2, 5, 4)
+
+
+def callback_classes() -> list[type]:
+    """The `Callback` of each installed package. A project's own module called `lightning` is not imported."""
+    packages = []
+    spec = importlib.util.find_spec("lightning")
+    if spec and importlib.machinery.PathFinder.find_spec("pytorch", list(spec.submodule_search_locations or ())):
+        packages.append("lightning.pytorch")
+    if importlib.util.find_spec("pytorch_lightning"):
+        packages.append("pytorch_lightning")
+    return [importlib.import_module(package).Callback for package in packages]
 
 
 def check(trainer: Any, compare: bool) -> None:
@@ -22,25 +34,16 @@ def check(trainer: Any, compare: bool) -> None:
         raise RuntimeError(f"{found}, but compare=True needs 2.2 or later. Upgrade it, or leave compare out.")
 
 
-def restore_for_evaluations(trainer: Any, callbacks: Callable[[Any], Sequence[Any]]) -> None:
-    """Up to 2.4, Lightning restores callbacks only for a fit. Have it restore these for an evaluation too."""
-    if _version(trainer) >= _RESTORES_CALLBACKS_TO_EVALUATE:
-        return
-    connector = trainer._checkpoint_connector
-    if getattr(connector.restore_model, "func", None) is not _restore_model:
-        connector.restore_model = functools.partial(_restore_model, trainer, connector.restore_model, callbacks)
+def restores_callbacks(trainer: Any) -> bool:
+    """Up to 2.4, Lightning restores callbacks only for a fit."""
+    return trainer.state.fn == "fit" or _version(trainer) >= _RESTORES_CALLBACKS_TO_EVALUATE
 
 
-def _restore_model(trainer: Any, restore_model: Callable[[], None], callbacks: Callable[[Any], Sequence[Any]]) -> None:
-    """Restore the model and then the callbacks, as later versions do. The user's other callbacks are left alone."""
-    restore_model()
-    checkpoint = trainer._checkpoint_connector._loaded_checkpoint
-    if trainer.state.fn == "fit" or "callbacks" not in checkpoint:
-        return
-    for callback in callbacks(trainer):
-        callback.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
-        if state := checkpoint["callbacks"].get(callback.state_key):
-            callback.load_state_dict(copy.deepcopy(state))
+def may_write_later(trainer: Any) -> bool:
+    """Whether the checkpoint's tensors may be read after `save_checkpoint` has returned, as a plugin's thread does."""
+    plugin = type(trainer.strategy.checkpoint_io).__name__
+    copies = plugin == "AsyncCheckpointIO" and _version(trainer) >= _COPIES_FOR_BACKGROUND
+    return plugin != "TorchCheckpointIO" and not copies
 
 
 def _package(trainer: Any) -> Any:
@@ -50,4 +53,4 @@ def _package(trainer: Any) -> Any:
 
 
 def _version(trainer: Any) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", _package(trainer).__version__)[:2]))
+    return tuple(map(int, re.findall(r"\d+", _package(trainer).__version__)[:3]))
