@@ -30,7 +30,9 @@ def follow_hook(module: nn.Module, checkpoint: Mapping[str, Any], before: Mappin
                 continue
             if whole in after and integration.has_mark(after[whole], before[whole]):
                 continue
-            places = [(state["ema"], key)] + [(state["raw"], path)] * (path in state.get("raw", ()))
+            places = [(state["ema"], key)]
+            if path in state.get("raw", ()):
+                places.append((state["raw"], path))
             for saved, name in places:
                 value = loaded[whole].to(saved[name], copy=True)
                 was_the_same = integration.has_mark(saved[name], before[whole])

@@ -1,5 +1,4 @@
 import contextlib
-import pickle
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -54,6 +53,11 @@ def callback(**options):
     return EMACallback(schedule=Constant(0.5), **options)
 
 
+def raw_weights(callback):
+    with callback.paused():
+        return copied(callback.ema.pytree)
+
+
 @pytest.mark.parametrize("added_later", [False, True])
 def test_it_updates_on_optimizer_steps_and_evaluates_with_the_average(tmp_path, added_later):
     ema, reference = callback(), Recorder()
@@ -63,7 +67,8 @@ def test_it_updates_on_optimizer_steps_and_evaluates_with_the_average(tmp_path, 
     ours.train()
     plain = trainer(tmp_path / "b", eval_strategy="epoch")
     plain.train()
-    same(ours.model, plain.model)
+    same(raw_weights(ema), plain.model)
+    same(ours.model, ema.ema.weights())
     assert ema.ema.step == 6
     close(ema.ema.weights(), reference.values)
 
@@ -75,6 +80,11 @@ def test_it_updates_on_optimizer_steps_and_evaluates_with_the_average(tmp_path, 
     saved = load_file(tmp_path / "a" / "checkpoint-6" / "model.safetensors")
     same(saved, {key: ours.model.state_dict()[key] for key in saved})
     same(load_file(tmp_path / "a" / "checkpoint-6" / "ema.safetensors"), ema.ema)
+    again = trainer(tmp_path / "c", None, [callback()] * (not added_later), eval_strategy="epoch")
+    if added_later:
+        again.add_callback(callback())
+    again.train(str(tmp_path / "a" / "checkpoint-2"))
+    same(again.model, ours.model)
 
 
 def test_it_resumes_bit_for_bit_from_a_moved_folder_and_warns_without_its_file(tmp_path):
@@ -101,53 +111,36 @@ def test_resuming_from_the_latest_checkpoint(tmp_path):
     assert ema.ema.step == 6
 
 
-def test_the_best_model_comes_with_its_own_average(tmp_path):
-    ema = callback()
-    options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
-    ours = trainer(tmp_path, None, [ema], **options)
-    ours.train()
-    assert ema.ema.step == int(ours.state.best_model_checkpoint.rpartition("-")[2]) < 6
-    assert ours.evaluate()["eval_loss"] == ours.state.best_metric
-
-
-def test_a_lora_run_stores_only_the_adapters(tmp_path):
-    model = get_peft_model(gpt(), LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
-    ema, reference = callback(trainable_only=True), Recorder()
-    trainer(tmp_path, model, [ema, reference]).train()
-    stored = [key for key in load_file(tmp_path / "checkpoint-6" / "ema.safetensors") if "/" in key]
-    assert len(stored) == 2 and all("lora_" in key for key in stored)
-    close(ema.ema.weights(), reference.values)
-
-
 def saved(folder):
     return GPT2LMHeadModel.from_pretrained(folder)
 
 
-def test_save_average_ships_the_average_and_leaves_checkpoints_raw(tmp_path):
-    ours = trainer(tmp_path / "a", None, [ema := callback(save_average=True)])
-    ours.train()
-    raw = copied(ours.model)
-    ours.save_model(tmp_path / "shipped")
-    with ema.ema.swapped():
-        ours.save_model()
-    for folder in ("shipped", "a"):
-        same(saved(tmp_path / folder), ema.ema.weights())
-    same(ours.model, raw)
-    same(saved(tmp_path / "a" / "checkpoint-6"), raw)
-    again = trainer(tmp_path / "b", None, [resumed := callback(save_average=True)])
-    again.train(str(tmp_path / "a" / "checkpoint-2"))
-    same(again.model, raw)
-    same(resumed.ema, ema.ema)
+def lora():
+    return get_peft_model(gpt(), LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
 
 
-def test_a_shipped_adapter_is_an_ordinary_one(tmp_path):
-    model = get_peft_model(gpt(), LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
-    ours = trainer(tmp_path, model, [callback(trainable_only=True, save_average=True), reference := Recorder()])
+def test_a_lora_run_stores_only_its_adapters_and_ships_an_ordinary_one(tmp_path):
+    ours = trainer(tmp_path, lora(), [callback(), reference := Recorder()])
     ours.train()
-    ours.save_model(tmp_path / "shipped")
+    for file in ("ema", "raw_weights"):
+        stored = [key for key in load_file(tmp_path / "checkpoint-6" / f"{file}.safetensors") if "weight" in key]
+        assert len(stored) == 2 and all("lora_" in key for key in stored)
+    ours.model.save_pretrained(tmp_path / "shipped")
     loaded = PeftModel.from_pretrained(gpt(), tmp_path / "shipped")
     close(loaded, reference.values)
     assert trainer(tmp_path, loaded).evaluate()["eval_loss"] == ours.evaluate()["eval_loss"]
+    score = ours.evaluate()["eval_loss"]
+    ours.model = ours.model.merge_and_unload()
+    ours.save_model(tmp_path / "merged")
+    for each in (ours, trainer(tmp_path, saved(tmp_path / "merged"))):
+        assert each.evaluate()["eval_loss"] == pytest.approx(score)
+
+
+def test_a_lora_checkpoint_whose_average_has_the_base_resumes(tmp_path):
+    trainer(tmp_path / "a", lora(), [whole := callback(trainable_only=False)]).train()
+    assert "average/base_model/model/lm_head/weight" in whole.ema.state_dict()
+    trainer(tmp_path / "b", lora(), [resumed := callback()]).train(str(tmp_path / "a" / "checkpoint-2"))
+    same(resumed.ema, whole.ema)
 
 
 @contextlib.contextmanager
@@ -162,7 +155,8 @@ def mock_hub():
         yield hub
 
 
-def test_every_push_to_the_hub_has_the_average(tmp_path):
+@pytest.mark.parametrize(("strategy", "pushes"), [("every_save", 4), ("checkpoint", 7)])
+def test_every_push_to_the_hub_has_the_average(tmp_path, strategy, pushes):
     pushed = []
 
     def upload_folder(folder_path, **_):
@@ -172,39 +166,23 @@ def test_every_push_to_the_hub_has_the_average(tmp_path):
 
     with mock_hub() as hub:
         hub.upload_folder.side_effect = upload_folder
-        ours = trainer(tmp_path, None, [ema := callback(save_average=True)], push_to_hub=True)
+        ours = trainer(tmp_path, None, [ema := callback()], push_to_hub=True, hub_strategy=strategy)
         ours.train()
         ours.push_to_hub()
-        assert len(pushed) == 4 and not list(tmp_path.glob("*/averaged"))
-        ours.args.hub_strategy = "checkpoint"
-        with pytest.raises(UserWarning, match="hub_strategy"):
-            ours.train()
+    assert len(pushed) == pushes
 
 
-def test_saving_raw_what_was_scored_on_its_average_warns_once(tmp_path):
-    ours = trainer(tmp_path, None, [ema := callback()])
-    ours.train()
-    ours.save_model()
-    ours.evaluate()
-    with ema.ema.swapped():
-        ours.save_model()
-    with pytest.warns(UserWarning, match="saved with its raw weights.*save_average=True"):
-        ours.save_model()
-    ours.save_model()
-    same(saved(tmp_path), ours.model)
-
-
-@pytest.mark.parametrize("save_average", [None, False, True])
-def test_the_best_model_is_shipped_as_it_was_scored_or_that_is_said(tmp_path, save_average):
+@pytest.mark.parametrize("only_model", [False, True])
+def test_the_best_model_is_the_one_that_was_scored_and_keeps_its_raw_weights(tmp_path, only_model):
     options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
-    ours = trainer(tmp_path, None, [callback(save_average=save_average)], **options)
+    ours = trainer(tmp_path, None, [ema := callback(compare=True)], save_only_model=only_model, **options)
     ours.train()
-    if save_average is None:
-        with pytest.warns(UserWarning, match="saved with its raw weights"):
-            ours.save_model()
-    ours.save_model()
-    score = trainer(tmp_path, saved(tmp_path)).evaluate()["eval_loss"]
-    assert (score == ours.state.best_metric) == bool(save_average)
+    step = int(ours.state.best_model_checkpoint.rpartition("-")[2])
+    (best,) = [entry for entry in ours.state.log_history if entry["step"] == step and "eval_loss" in entry]
+    assert ema.ema.step == step < 6 and best["eval_loss"] == ours.state.best_metric > best["eval_raw_loss"]
+    for model in (ours.model, saved(ours.state.best_model_checkpoint)):
+        assert trainer(tmp_path, model).evaluate()["eval_loss"] == ours.state.best_metric
+    assert ours.evaluate()["eval_raw_loss"] == best["eval_raw_loss"]
 
 
 @pytest.mark.parametrize(
@@ -265,9 +243,9 @@ def test_the_checkpoint_for_sigterm_has_the_last_update(tmp_path):
 
 
 def test_several_evaluation_sets_share_one_swap(tmp_path):
-    ours = trainer(tmp_path, None, [ema := callback()], max_steps=2)
+    ours = trainer(tmp_path, None, [ema := callback(save_average=False)], max_steps=2)
     ours.train()
-    with mock.patch.object(EMAPytree, "swapped", autospec=True, side_effect=EMAPytree.swapped) as swaps:
+    with mock.patch.object(EMAPytree, "_swapped", autospec=True, side_effect=EMAPytree._swapped) as swaps:
         scores = ours.evaluate({"a": DATA[:8], "b": DATA[8:]})
     assert swaps.call_count == 1
     assert scores["eval_a_loss"] == trainer(tmp_path, ema.ema.export()).evaluate()["eval_loss"]
@@ -286,7 +264,7 @@ def test_a_search_for_the_batch_size_holds_one_average_at_a_time(tmp_path):
         return ema
 
     built, options = [], {"auto_find_batch_size": True, "per_device_train_batch_size": 4}
-    with mock.patch("emapytree.huggingface.EMAPytree", build):
+    with mock.patch("emapytree.huggingface._callback.EMAPytree", build):
         trainer(tmp_path, None, [ema := callback(), reference := Recorder()], Limited, **options).train()
     assert len(built) > 1
     close(ema.ema.weights(), reference.values)
@@ -303,12 +281,18 @@ def test_training_does_not_notice_with_layers_that_act_in_eval_mode(tmp_path, la
         def forward(self, input_ids, labels):
             return {"loss": self.net(input_ids[:, :3] / 32).square().mean()}
 
-    ema = callback(save_average=True, trainable_only=trainable_only)
-    runs = [trainer(tmp_path, Model(), callbacks, eval_strategy="steps", eval_steps=2) for callbacks in ([ema], [])]
-    for each in runs:
-        each.train()
-        each.save_model()
-    same(runs[0].model, runs[1].model)
+    class Last(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            self.weights = copied(model)
+
+    ema, ours, bare = callback(trainable_only=trainable_only), Last(), Last()
+    for callbacks in ([bare], [ema, ours]):
+        run = trainer(tmp_path, Model(), callbacks, eval_strategy="steps", eval_steps=2)
+        run.train()
+    same(ours.weights, bare.weights)
+    score = [entry["eval_loss"] for entry in run.state.log_history if "eval_loss" in entry][-1]
+    run.model.train()
+    assert run.evaluate()["eval_loss"] == pytest.approx(score) and ema.is_in_model()
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
@@ -328,7 +312,7 @@ def test_accelerate_steps_saves_and_restores(tmp_path, wrapped):
             optimizer.zero_grad()
     accelerator.save_state(tmp_path)
     saved = copied(ema)
-    run(ema, 1)
+    ema.restart()
     accelerator.load_state(tmp_path)
     same(ema, saved)
     assert ema.step == 3
@@ -342,49 +326,89 @@ def test_the_view_of_a_model_that_accelerate_patched_runs_the_average():
     assert torch.equal(ema(x), plain(x))
 
 
-def test_checkpoints_of_the_model_alone_are_shipped_ones(tmp_path):
-    options = {"eval_strategy": "steps", "eval_steps": 2, "save_only_model": True}
-    ours = trainer(tmp_path, None, [callback(save_average=True), reference := Recorder()], **options)
-    ours.train()
-    close(saved(tmp_path / "checkpoint-6"), reference.values)
-    bare = trainer(tmp_path / "bare", **options)
-    bare.train()
-    same(ours.model, bare.model)
-    with pytest.raises(UserWarning, match="training goes on from the average"):
-        ours.train(str(tmp_path / "checkpoint-4"))
-    with pytest.warns(UserWarning, match="saved with its raw weights"):
-        trainer(tmp_path, None, [callback()], **options).train()
-    trainer(tmp_path, None, [callback(save_average=False)], **options).train(str(tmp_path / "checkpoint-4"))
+def test_a_checkpoint_that_cannot_resume_exactly_is_refused(tmp_path):
+    trainer(tmp_path, None, [callback()], max_steps=2).train()
+    (tmp_path / "checkpoint-2" / "raw_weights.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"raw_weights\.safetensors is missing"):
+        trainer(tmp_path, None, [callback()]).train(True)
+    # A later run that writes the same folder leaves nothing of the earlier one to be taken for its own.
+    trainer(tmp_path, None, [callback(save_average=False)], max_steps=2).train()
+    trainer(tmp_path, None, [ema := callback()]).train(True)
+    assert ema.ema.step == 6
 
 
-def test_pushing_raw_what_was_scored_on_its_average_warns(tmp_path):
-    with mock_hub():
-        ours = trainer(tmp_path, None, [callback()], push_to_hub=True, eval_strategy="steps", eval_steps=2)
-        with pytest.raises(UserWarning, match="saved with its raw weights"):
-            ours.train()
+def test_a_kill_while_a_folder_is_written_again_leaves_none_that_resumes(tmp_path):
+    trainer(tmp_path, None, [callback()], max_steps=2).train()
+    with mock.patch.object(Trainer, "_save", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        trainer(tmp_path, None, [callback()], max_steps=2, learning_rate=0.5).train()
+    with pytest.raises(FileNotFoundError, match="trainer_state"):
+        trainer(tmp_path, None, [callback()]).train(True)
 
 
-def test_a_callback_serves_every_trainer_of_its_model_and_says_when_the_model_is_another(tmp_path):
-    first = trainer(tmp_path, None, [ema := callback(save_average=True)])
+def test_a_subclass_may_write_checkpoints_in_its_own_way_or_skip_them(tmp_path):
+    class Own(Trainer):
+        def _save_checkpoint(self, model, *args, **kwargs):
+            if self.state.global_step != 4:
+                self.model.save_pretrained(tmp_path / f"checkpoint-{self.state.global_step}")
+
+    trainer(tmp_path, None, [ema := callback()], Own).train()
+    assert {folder.name for folder in tmp_path.glob("checkpoint-*")} == {"checkpoint-2", "checkpoint-6"}
+    same(saved(tmp_path / "checkpoint-6"), ema.ema.weights())
+    same(load_file(tmp_path / "checkpoint-6" / "ema.safetensors"), ema.ema)
+
+
+@pytest.mark.parametrize("event", ["on_train_begin", "on_step_end", "on_log", "on_epoch_end"])
+def test_training_does_not_notice_beside_callbacks_that_write_the_weights_and_ask_for_evaluations(tmp_path, event):
+    def meddle(self, args, state, control, model, logs=(), **kwargs):
+        if event != "on_log" or "loss" in logs:
+            model.lm_head.weight.data[state.global_step] *= 0.5
+            control.should_evaluate = control.should_save = event != "on_train_begin"
+
+    def train(name, *callbacks, resume=None):
+        meddlers = [type(name, (TrainerCallback,), {event: meddle})() for name in ("Before", "After")]
+        run = trainer(tmp_path / name, None, [meddlers[0], *callbacks, meddlers[1]], logging_steps=1, max_steps=4)
+        run.train(resume and str(tmp_path / name / resume))
+        return run.model
+
+    for resume in (None, "checkpoint-2"):
+        train("ours", ema := callback(), resume=resume)
+        same(raw_weights(ema), train("bare", resume=resume))
+
+
+def test_callbacks_that_save_the_model_get_the_average_and_may_not_write_it(tmp_path):
+    class Uploader(TrainerCallback):
+        def on_save(self, args, state, control, model, **kwargs):
+            model.save_pretrained(tmp_path / "on_save")
+
+        def on_train_end(self, args, state, control, model, **kwargs):
+            trainer(tmp_path, model).save_model(tmp_path / "on_train_end")  # As W&B's callback does.
+
+    class Writer(TrainerCallback):
+        def on_save(self, args, state, control, model, **kwargs):
+            with self.block():
+                model.lm_head.weight.data *= 0.5
+
+    trainer(tmp_path, None, [Uploader(), ema := callback()]).train()
+    for folder in ("on_save", "on_train_end"):
+        same(saved(tmp_path / folder), ema.ema.weights())
+    writer = Writer()
+    writer.block = contextlib.nullcontext
+    (bare := trainer(tmp_path, None, [writer])).train()
+    with pytest.raises(RuntimeError, match=r"in on_save.*paused\(\)"):
+        trainer(tmp_path, None, [ema, writer]).train()
+    writer.block = ema.paused
+    trainer(tmp_path, None, [ema, writer]).train()
+    same(raw_weights(ema), bare.model)
+
+
+def test_a_callback_serves_every_trainer_of_its_model_and_leaves_another_model_alone(tmp_path):
+    first = trainer(tmp_path, None, [ema := callback(save_average=False, compare=True)])
     second = trainer(tmp_path, first.model, [ema])
     first.train()
-    trainer(tmp_path, first.model, [ema])
-    assert first.evaluate()["eval_loss"] == second.evaluate()["eval_loss"]
-    first.save_model()
-    same(saved(tmp_path), ema.ema.weights())
-    same(pickle.loads(pickle.dumps(ema)).ema, ema.ema)
+    assert first.evaluate()["eval_loss"] == second.evaluate()["eval_loss"] != second.evaluate()["eval_raw_loss"]
     first.model = first.model_wrapped = gpt()
-    for action in (first.evaluate, first.save_model):
-        with pytest.warns(UserWarning, match="of another model than trainer.model"):
-            action()
-
-
-def test_weights_that_were_loaded_after_training_are_not_passed_over_in_silence(tmp_path):
-    ours = trainer(tmp_path, None, [callback(save_average=True)])
-    ours.train()
-    ours.model.load_state_dict(gpt().state_dict())
-    with pytest.warns(UserWarning, match="changed or loaded after training"):
-        ours.save_model()
+    metrics = first.evaluate()
+    assert metrics["eval_loss"] == trainer(tmp_path).evaluate()["eval_loss"] and "eval_raw_loss" not in metrics
 
 
 def test_a_run_whose_optimizer_never_steps_is_reported(tmp_path):

@@ -1,9 +1,8 @@
 import functools
 import importlib
 import inspect
-import os
 import sys
-import warnings
+import threading
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from emapytree import EMAPytree
+from emapytree.integration import stored_weights
 from emapytree.lightning import EMACallback, averaged_weights
 from emapytree.schedules import Constant
 
@@ -72,6 +72,11 @@ def trainer(pl, *others, ema=None, **options):
     return pl.Trainer(callbacks=[*others, ema], **options), ema
 
 
+def raw_weights(callback, model):
+    with callback.paused():
+        return copied(model)
+
+
 def recorder(pl):
     """The float64 average of the steps after which the weights had moved."""
 
@@ -116,7 +121,8 @@ def test_every_evaluation_uses_the_average_and_training_does_not_notice(pl, orig
     for evaluate in (run.validate, run.test, run.predict):
         evaluate(model, data(1))
     pl.Trainer(max_epochs=1, enable_checkpointing=False, **QUIET).fit(plain, data())
-    same(model, plain)
+    same(raw_weights(callback, model), plain)
+    same(model, model.seen[-1])
     assert len(model.seen) == 4
     for seen in model.seen:
         same(seen, plain if original else callback.ema.weights())
@@ -156,30 +162,12 @@ def test_a_checkpoint_at_any_moment_has_both_sets_of_weights(pl, moment, tmp_pat
         close(averaged_weights(path), reference.values)
 
 
-def test_a_saver_that_drops_the_average_is_reported_before_training(pl, tmp_path):
-    def fit(weights_only):
-        saver = pl.callbacks.ModelCheckpoint(tmp_path / str(weights_only), save_weights_only=weights_only)
-        run, _ = trainer(pl, saver, enable_checkpointing=True)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "emapytree")
-            try:
-                run.fit(module(pl), data())
-            except UserWarning as warning:
-                return run.global_step, "save_weights_only" in str(warning)
-        return run.global_step, False
-
-    assert fit(weights_only=True) == (0, True)
-    assert fit(weights_only=False) == (10, False)
-
-
 @pytest.mark.parametrize(
-    ("strategy", "saved", "lost"),
-    [("ddp_spawn", False, True), ("ddp_fork", False, True), ("ddp_spawn", True, False), ("ddp", False, False)],
+    ("strategy", "saved", "lost"), [("ddp_spawn", False, True), ("ddp_spawn", True, False), ("ddp", False, False)]
 )
 def test_an_average_that_would_end_with_the_workers_is_reported(pl, strategy, saved, lost, recwarn):
-    if strategy == "ddp_fork" and not hasattr(os, "fork"):
-        pytest.skip("needs fork")
-    run, callback = trainer(pl, devices=2, strategy=strategy, enable_checkpointing=saved)
+    callback = EMACallback(save_average=False)
+    run, _ = trainer(pl, ema=callback, devices=2, strategy=strategy, enable_checkpointing=saved)
     callback.on_fit_start(run, module(pl))
     assert any("worker processes" in str(warning.message) for warning in recwarn) == lost
 
@@ -200,8 +188,7 @@ def test_validating_a_checkpoint_without_a_fit_uses_its_average(pl, tmp_path):
     model = module(pl, late=hasattr(pl.LightningModule, "configure_model"))
     trainer(pl)[0].validate(model, data(1), ckpt_path=tmp_path / "last.ckpt")
     same(model.seen[0], callback.ema.weights())
-    with pytest.warns(UserWarning, match="no average yet"):
-        trainer(pl)[0].validate(model, data(1))
+    same(model, callback.ema.weights())
 
 
 @pytest.mark.parametrize("save_average", [False, True])
@@ -227,7 +214,8 @@ def test_the_best_checkpoint_is_evaluated_with_its_average(pl, save_average, tmp
         same(callback.ema.weights(), best)
     assert callback.ema.step == 10
     assert not torch.equal(best["net.weight"], last["net.weight"])
-    assert not torch.equal(best["net.weight"], model.net.weight)  # The model has that checkpoint's raw weights.
+    assert torch.equal(best["net.weight"], model.net.weight) == save_average
+    same(raw_weights(callback, model), averaged_weights(saver.best_model_path, raw=True))
     assert other.loads == (3 if Version(pl.__version__) >= Version("2.5") else 0)
 
 
@@ -241,15 +229,17 @@ def test_a_version_that_is_too_old_is_refused_by_name(pl, version, compare, need
 
 
 @pytest.mark.parametrize("weights_only", [False, True])
-def test_a_checkpoint_without_an_average_starts_from_its_weights(pl, weights_only, tmp_path):
+def test_a_checkpoint_without_an_average_is_taken_as_it_is(pl, weights_only, tmp_path):
     plain, run = module(pl), pl.Trainer(max_steps=3, enable_checkpointing=False, **QUIET)
     run.fit(plain, data())
     run.save_checkpoint(tmp_path / "plain.ckpt", weights_only=weights_only)
     model, (run, _) = module(pl), trainer(pl)
     run.fit(model, data())
-    with pytest.warns(UserWarning, match="no average in it"):
-        run.test(model, data(1), ckpt_path=tmp_path / "plain.ckpt")
+    run.test(model, data(1), ckpt_path=tmp_path / "plain.ckpt")
     same(model.seen[-1], plain)
+    if not weights_only:
+        with pytest.warns(UserWarning, match="no average in it"):
+            trainer(pl, max_epochs=2)[0].fit(module(pl), data(), ckpt_path=tmp_path / "plain.ckpt")
 
 
 def test_one_compiled_submodule_is_tracked_and_exported_under_the_models_keys(pl, tmp_path):
@@ -293,9 +283,12 @@ def test_a_shipped_checkpoint_loads_as_the_average_and_resumes_with_the_raw_weig
         pl.callbacks.ModelCheckpoint(str(tmp_path), "{epoch}", save_weights_only=True),
     ]
     model = module(pl)
-    run, whole = trainer(pl, *savers, ema=shipping(submodule=submodule), max_epochs=2, enable_checkpointing=True)
+    run, whole = trainer(
+        pl, *savers, ema=EMACallback(schedule=0.5, submodule=submodule), max_epochs=2, enable_checkpointing=True
+    )
     run.fit(model, data(), data(1))
-    assert not torch.equal(model.seen[-1]["net.weight"], model.net.weight)
+    raw = raw_weights(whole, model)
+    assert not torch.equal(model.seen[-1]["net.weight"], raw["net.weight"])
     for file in ("step=20.ckpt", "epoch=1.ckpt"):
         same(type(model).load_from_checkpoint(tmp_path / file), model.seen[-1])
     same(averaged_weights(tmp_path / "step=20.ckpt"), model.seen[-1])
@@ -303,12 +296,8 @@ def test_a_shipped_checkpoint_loads_as_the_average_and_resumes_with_the_raw_weig
     for save_average in (True, False):
         resumed = EMACallback(schedule=0.5, save_average=save_average, submodule=submodule)
         trainer(pl, ema=resumed, **length)[0].fit(again := module(pl), data(), ckpt_path=tmp_path / "step=10.ckpt")
-        same(again, model)
+        same(raw_weights(resumed, again), raw)
         same(resumed.ema, whole.ema)
-    with pytest.warns(UserWarning, match="no average in it"):
-        other = trainer(pl, ema=shipping(name="renamed"), **length)[0]
-        other.fit(again := module(pl), data(), ckpt_path=tmp_path / "step=10.ckpt")
-    same(again, model)
     run.test(model, data(1), ckpt_path=tmp_path / "epoch=1.ckpt")
     same(model.seen[-1], model.seen[-2])
 
@@ -325,20 +314,7 @@ def test_a_shipped_checkpoint_can_be_written_during_validation_and_during_the_wa
     same(early["state_dict"], model.seen[0])
     same(late["state_dict"], callback.ema.weights())
     same(late["state_dict"], model.seen[1])
-    same(late["callbacks"]["emapytree"]["raw"], model)
-
-
-def test_saving_raw_what_was_scored_on_its_average_warns_once(lightning, tmp_path):
-    run, callback = trainer(lightning)
-    run.fit(model := module(lightning), data())
-    run.save_checkpoint(tmp_path / "unscored.ckpt")
-    run.validate(model, data(1))
-    with callback.ema.swapped():
-        run.save_checkpoint(tmp_path / "by hand.ckpt", weights_only=True)
-    with pytest.warns(UserWarning, match="saved with its raw weights.*save_average=True"):
-        run.save_checkpoint(tmp_path / "scored.ckpt")
-    run.save_checkpoint(tmp_path / "again.ckpt")
-    same(torch.load(tmp_path / "scored.ckpt")["state_dict"], model)
+    same(late["callbacks"]["emapytree"]["raw"], raw_weights(callback, model))
 
 
 @pytest.mark.parametrize(
@@ -424,12 +400,12 @@ def test_a_run_of_lightnings_own_averaging_is_taken_over(lightning, tmp_path):
     run, callback = trainer(lightning, max_epochs=2)
     run.fit(model := module(lightning), data(), ckpt_path=tmp_path / "step=10.ckpt")
     last = torch.load(tmp_path / "step=20.ckpt")
-    same(model, last["current_model_state"])
+    same(raw_weights(callback, model), last["current_model_state"])
     close(callback.ema.weights(), last["state_dict"])
     assert callback.ema.step == 20
 
 
-@pytest.mark.parametrize("options", [{"save_average": False}, {"save_average": True, "trainable_only": True}])
+@pytest.mark.parametrize("options", [{}, {"trainable_only": True}])
 @pytest.mark.parametrize("layer", layers.REACTING)
 def test_training_does_not_notice_with_layers_that_act_in_eval_mode(lightning, layer, options, tmp_path):
     def fit(*callbacks):
@@ -442,7 +418,7 @@ def test_training_does_not_notice_with_layers_that_act_in_eval_mode(lightning, l
         return model
 
     model = fit(callback := EMACallback(schedule=0.5, **options))
-    same(model, fit())
+    same(raw_weights(callback, model), fit())
     average = {key[4:]: value for key, value in callback.ema.weights().items() if key.startswith("net.")}
     torch.testing.assert_close(model.seen[-1], layers.output_with(layers.around(layer), average, next(iter(data(1)))))
 
@@ -491,15 +467,17 @@ def two_processes(folder):
     torch.set_num_threads(1)
     reference = recorder(pl)
     run, callback = trainer(pl, reference, Check(), devices=2, strategy="ddp_fork")
-    run.fit(module(pl), data(), data(2))
+    run.fit(model := module(pl), data(), data(2))
+    torch.save(model.state_dict(), f"{folder}/returned.pt")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded torch")
-def test_two_ddp_processes_hold_the_same_average(tmp_path):
+def test_two_ddp_processes_hold_the_same_average_and_hand_it_back(tmp_path):
     python("import sys, test_lightning; test_lightning.two_processes(sys.argv[1])", tmp_path, MASTER_ADDR="127.0.0.1")
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     same(first, second)
     assert first["step"] == 5
+    same(torch.load(tmp_path / "returned.pt"), stored_weights(first))
 
 
 def score(pl, model, *callbacks, **options):
@@ -542,32 +520,124 @@ def test_a_checkpoint_from_inside_the_users_own_swap_resumes_with_the_raw_weight
     with callback.ema.swapped():
         ours.save_checkpoint(tmp_path / "a.ckpt")
     same(torch.load(tmp_path / "a.ckpt")["state_dict"], callback.ema.weights())
-    trainer(lightning)[0].fit(resumed := module(lightning), data(), ckpt_path=tmp_path / "a.ckpt")
-    same(resumed, model)
+    again, other = trainer(lightning)
+    again.fit(resumed := module(lightning), data(), ckpt_path=tmp_path / "a.ckpt")
+    same(raw_weights(other, resumed), raw_weights(callback, model))
+    same(resumed, callback.ema.weights())  # Although the run had no step left to make.
 
 
-def test_a_model_that_changed_after_its_last_step_is_shipped(lightning, tmp_path):
+def test_pruning_that_is_made_permanent_at_the_end_is_that_of_the_average(lightning, tmp_path):
     pruning = lightning.callbacks.ModelPruning("l1_unstructured", amount=0.5, parameter_names=["weight"])
-    callback = EMACallback(schedule=0.5, save_average=True, on_change="adapt")
-    ours, _ = trainer(lightning, pruning, ema=callback, max_epochs=2)
+    ours, callback = trainer(lightning, pruning, ema=EMACallback(schedule=0.5, on_change="adapt"), max_epochs=2)
     ours.fit(model := module(lightning), data(2))
     ours.save_checkpoint(tmp_path / "a.ckpt")
-    checkpoint = torch.load(tmp_path / "a.ckpt")
-    same(checkpoint["state_dict"], callback.ema.weights())
-    same(checkpoint["callbacks"]["emapytree"]["raw"], model)
+    same(torch.load(tmp_path / "a.ckpt")["state_dict"], score(lightning, model, callback))
+    assert (model.net.weight == 0).sum() == 3 and torch.equal(model.net.bias, callback.ema.weights()["net.bias"])
 
 
-def test_weights_that_were_loaded_after_the_fit_are_not_passed_over_in_silence(lightning):
-    ours, callback = trainer(lightning)
-    ours.fit(model := module(lightning), data())
-    score(lightning, model.double().float(), callback)
-    callback.ema.copy_to()
-    score(lightning, model, callback)
-    model.load_state_dict(module(lightning).state_dict())
-    with pytest.warns(UserWarning, match=r"changed or loaded after training.*restart\(\)"):
-        score(lightning, model, callback)
-    callback.ema.restart()
-    same(score(lightning, model, callback), module(lightning))
+@pytest.mark.parametrize("change", [None, "cast", "forward", "load"])
+def test_a_continued_fit_goes_on_from_the_raw_weights_unless_the_model_was_given_others(lightning, change):
+    def fit(*callbacks):
+        model = module(lightning)
+        model.net = nn.Sequential(model.net, nn.BatchNorm1d(2))
+        first = copied(model)
+        run = lightning.Trainer(callbacks=list(callbacks), max_epochs=1, enable_checkpointing=False, **QUIET)
+        run.fit(model, data(3))
+        if change == "cast":
+            model.double().float()
+        if change == "forward":
+            model.net(layers.X)
+        if change == "load":
+            model.load_state_dict(first)
+        run.fit_loop.max_epochs = 2
+        run.fit(model, data(3))
+        return model
+
+    model, bare = fit(callback := EMACallback(schedule=0.5)), fit()
+    with callback.paused():
+        same(dict(model.named_parameters()), dict(bare.named_parameters()))
+    assert callback.ema.step == (3 if change == "load" else 6)
+
+
+def test_every_hook_of_a_validation_and_of_the_end_finds_the_average(pl):
+    class Reader(pl.Callback):
+        def on_validation_epoch_end(self, run, model):
+            model.seen.append(copied(model))
+
+        on_train_end = on_fit_end = on_validation_epoch_end
+
+    run, callback = trainer(pl, Reader())
+    run.fit(model := module(pl), data(), data(1))
+    assert len(model.seen) == 4
+    for seen in model.seen:
+        same(seen, callback.ema.weights())
+
+
+def test_a_checkpoint_that_is_written_in_the_background_is_of_its_own_moment(pl, tmp_path):
+    class Late(pl.plugins.io.TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            pending.append(threading.Thread(target=super().save_checkpoint, args=args, kwargs=kwargs))
+
+    pending, saver = [], pl.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    run, _ = trainer(pl, saver, plugins=[Late()], max_epochs=2, enable_checkpointing=True)
+    run.fit(model := module(pl), data(), data(1))
+    pending[0].start()
+    pending[0].join()
+    same(torch.load(tmp_path / "step=10.ckpt")["state_dict"], model.seen[0])
+    same(averaged_weights(tmp_path / "step=10.ckpt"), model.seen[0])
+
+
+def test_only_the_steps_of_the_averaged_weights_own_optimizer_count(lightning, tmp_path):
+    def training_step(self, batch, index):
+        self.manual_backward(self.head(self.net(batch)).square().mean())
+        generator, critic = self.optimizers()
+        (generator if index % 6 == 5 else critic).step()
+        self.zero_grad()
+
+    def fit(name, resume=None, **options):
+        model = module(lightning, manual=True)
+        type(model).training_step = training_step
+        saver = lightning.callbacks.ModelCheckpoint(tmp_path / name, "{step}", save_top_k=-1)
+        callback = EMACallback(submodule="net", schedule=0.5, **options)
+        run, _ = trainer(lightning, saver, ema=callback, max_epochs=2, enable_checkpointing=True)
+        run.fit(model, data(30), ckpt_path=resume)
+        return callback.ema
+
+    assert fit("plain").step == 10
+    late = fit("late", update_after_step=0.7)
+    assert (late.step, late.update_after_step) == (10, 7)
+    same(fit("resumed", tmp_path / "late" / "step=30.ckpt", update_after_step=0.7), late)
+
+
+@pytest.mark.since("lightning", "2.2", "has no strict_loading")
+@pytest.mark.parametrize("save_average", [None, False])
+def test_what_the_modules_hook_changes_in_a_checkpoint_stays_changed(lightning, save_average, tmp_path):
+    def fit(hook=None):
+        model = module(lightning)
+        model.register_buffer("scale", torch.tensor(1.0))
+        run, callback = trainer(lightning, ema=EMACallback(schedule=0.5, save_average=save_average))
+        if hook:
+            model.strict_loading = False
+            model.on_load_checkpoint = lambda checkpoint: hook(checkpoint["state_dict"])
+        run.fit(model, data(), ckpt_path=hook and tmp_path / "a.ckpt")
+        return run, raw_weights(callback, model), callback.ema.weights()
+
+    run, *saved = fit()
+    run.save_checkpoint(tmp_path / "a.ckpt")
+    for found, expected in zip(fit(lambda state: state["scale"].fill_(2))[1:], saved):
+        same(found, expected | {"scale": torch.tensor(2.0)})
+    for found, expected in zip(fit(lambda state: state.pop("head.bias"))[1:], saved):
+        same(found, expected | {"head.bias": module(lightning).head.bias})
+    with pytest.raises(ValueError, match=r"Module\.on_load_checkpoint has changed 'head\.bias'"):
+        fit(lambda state: state["head.bias"].mul_(2))
+
+
+def test_a_module_of_the_project_that_is_called_lightning_is_not_imported(tmp_path):
+    (tmp_path / "lightning.py").write_text("raise SystemExit(1)")
+    code = (
+        "import sys; sys.path.insert(0, sys.argv[1]); from emapytree.lightning import EMACallback as E; print(E.mro())"
+    )
+    assert "pytorch_lightning" in python(code, tmp_path)
 
 
 def test_an_average_that_gives_way_holds_back_no_other(lightning):

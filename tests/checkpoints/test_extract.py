@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from diffusers import UNet2DModel
 from diffusers.training_utils import EMAModel
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_model, save_file
+from safetensors.torch import load_file, load_model, save_file
 from test_huggingface import fresh_accelerate  # noqa: F401
 from torch import nn
 from torch_ema import ExponentialMovingAverage
@@ -24,8 +24,8 @@ from transformers import MixtralConfig, MixtralForCausalLM
 
 from emapytree import EMAOptimizer, EMAPytree, PostHocEMA, compat
 from emapytree.__main__ import main
-from emapytree.checkpoints import extract
-from emapytree.lightning import EMACallback
+from emapytree.checkpoints import average, extract
+from emapytree.lightning import EMACallback, averaged_weights
 from emapytree.migrate import import_state
 
 from helpers import FIXTURES, close, copied, net, run, same, shift, started
@@ -336,7 +336,6 @@ def test_a_post_hoc_folder_and_state_point_to_synthesis(tmp_path):
 
 
 def test_the_checkpoints_of_the_release():
-    from emapytree.lightning import averaged_weights
 
     folder = FIXTURES / "release-0.1"
     same(extract(folder / "lightning.ckpt"), averaged_weights(folder / "lightning.ckpt"))
@@ -372,8 +371,9 @@ def test_our_lightning_checkpoint_with_named_averages(tmp_path, save_average):
     with pytest.raises(ValueError, match=r"several averages: 'emapytree'.*'emapytree:slow'"):
         extract(path)
     for key, callback in (("emapytree", plain), ("slow", slow)):
-        same(extract(path, key=key), callback.ema.weights())
-        same(extract(path, module, key=key), callback.ema.weights())
+        with callback.paused():  # What an average shares with the model is raw in the checkpoint.
+            same(extract(path, key=key), callback.ema.weights())
+            same(extract(path, module, key=key), callback.ema.weights())
     ema = EMAPytree(module, schedule=0.5)
     import_state(ema, path, key="emapytree")
     same(ema, plain.ema)
@@ -399,9 +399,45 @@ def test_our_trainer_checkpoint_with_named_averages_and_its_shipped_model(tmp_pa
         same(extract(tmp_path / "checkpoint-6", key=name), callback.ema.weights())
         same(extract(tmp_path / "checkpoint-6" / f"ema-{name}.safetensors"), callback.ema.weights())
     trainer.save_model(str(tmp_path / "shipped"))
-    with pytest.raises(ValueError, match="save_average=True"):
+    with pytest.raises(ValueError, match="while it held the average"):
         extract(tmp_path / "shipped")
     same(extract(tmp_path / "shipped", hf.gpt(), key="model"), callbacks["0.9"].ema.weights())
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_the_raw_weights_in_our_trainer_checkpoints_are_given_when_asked_for(tmp_path, adapter):
+    def train(name, *callbacks):
+        hf.trainer(tmp_path / name, hf.lora() if adapter else hf.gpt(), callbacks).train()
+        return [tmp_path / name / f"checkpoint-{step}" for step in (4, 6)]
+
+    ours, bare = train("ours", hf.callback()), train("bare")
+    file = "adapter_model.safetensors" if adapter else "model.safetensors"
+    assert main(["extract", str(ours[1]), "--raw", "-o", str(tmp_path / "raw")]) == 0
+    same(load_file(tmp_path / "raw" / file), load_file(bare[1] / file))
+    same(average(ours, raw=True), average(bare))
+    same(average(ours), average([folder / file for folder in ours]))
+    kept = average(ours, out=tmp_path / "kept", keep_layout=True)
+    assert not (kept / "raw_weights.safetensors").exists() and not (kept / "model_is_averaged").exists()
+
+
+def test_the_raw_weights_in_our_lightning_checkpoints_are_given_when_asked_for(tmp_path):
+    ours, only = tmp_path / "ours.ckpt", tmp_path / "only.ckpt"
+    raw = fit(tmp_path / "bare.ckpt")
+    fit(ours, EMACallback(schedule=0.5))
+    fit(only, EMACallback(schedule=0.5), weights_only=True)
+    for read in (extract, averaged_weights, lambda path, raw: average([path], raw=raw)):
+        same(read(ours, raw=True), raw)
+        same(read(ours, raw=False), read(only, raw=False))
+        with pytest.raises(ValueError, match="Use a full checkpoint"):
+            read(only, raw=True)
+
+
+def test_averaged_weights_unpickles_no_code_unless_it_is_told_to(tmp_path):
+    module = fit(tmp_path / "a.ckpt", EMACallback(schedule=0.5))
+    torch.save(torch.load(tmp_path / "a.ckpt") | {"hook": print}, tmp_path / "a.ckpt")
+    with pytest.raises(ValueError, match="pass weights_only=False"):
+        averaged_weights(tmp_path / "a.ckpt")
+    same(averaged_weights(tmp_path / "a.ckpt", weights_only=False), module)
 
 
 @pytest.mark.filterwarnings("ignore:.*ema-pytorch only copies")

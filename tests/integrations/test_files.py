@@ -90,10 +90,10 @@ def test_a_fine_tuned_distilgpt2_is_extracted_and_averaged_into_folders_that_loa
     assert main(["extract", str(tmp_path / "run" / "checkpoint-3"), "-o", str(tmp_path / "extracted")]) == 0
     same(AutoModelForCausalLM.from_pretrained(tmp_path / "extracted"), expected)
 
-    # The same average again, from the raw checkpoints, of which the last is now in shards.
+    # The same average again, from the raw weights of the checkpoints, of which the last is now in shards.
     (tmp_path / "run" / "checkpoint-3" / "model.safetensors").unlink()
     model.save_pretrained(tmp_path / "run" / "checkpoint-3", max_shard_size="100MB")
-    assert main(["average", str(tmp_path / "run"), "--decay", "0.5", "-o", str(tmp_path / "mean")]) == 0
+    assert main(["average", str(tmp_path / "run"), "--raw", "--decay", "0.5", "-o", str(tmp_path / "mean")]) == 0
     mean = AutoModelForCausalLM.from_pretrained(tmp_path / "mean")
     close(mean, expected, 1e-6)
     same(mean.transformer.h[:5], model.transformer.h[:5])

@@ -16,7 +16,7 @@ from trainers import Regression
 pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
 
 
-@pytest.mark.parametrize("save_average", [False, True])
+@pytest.mark.parametrize("save_average", [False, None])
 def test_the_trainer(tmp_path, save_average):
     class Recorder(TrainerCallback, Reference):
         def on_step_end(self, args, state, control, model, **kwargs):
@@ -37,7 +37,10 @@ def test_the_trainer(tmp_path, save_average):
 
     whole, resumed = (huggingface.EMACallback(schedule=0.5, save_average=save_average) for _ in range(2))
     model, loss = train("whole", whole, reference := Recorder())
-    same(model, train("bare")[0])
+    bare, _ = train("bare")
+    same(model, bare if save_average is False else whole.ema.weights())
+    with whole.paused():
+        same(model, bare)
     close(whole.ema.weights(), reference.values)
     assert loss == pytest.approx(whole.ema(X, torch.ones(1))["loss"].item())
     same(train("resumed", resumed, resume=str(tmp_path / "whole" / "checkpoint-4"))[0], model)
@@ -49,8 +52,8 @@ def test_the_trainer(tmp_path, save_average):
     [
         ("on_validation_model_eval", False),
         ("on_validation_start", False),
-        ("on_validation_batch_start", True),
-        ("on_save_checkpoint", True),
+        ("on_validation_batch_start", None),
+        ("on_save_checkpoint", None),
     ],
 )
 def test_lightning(tmp_path, hook, save_average):
@@ -86,7 +89,12 @@ def test_lightning(tmp_path, hook, save_average):
         return module
 
     module = fit(callback := lightning.EMACallback(schedule=0.5, save_average=save_average))
-    same(module, fit())
+    bare = fit()
+    for each in (module, bare):  # After the run too, it is the raw weights that the optimizer rewrites.
+        each.trainer.optimizers[0].train()
+    same(module, bare if save_average is False else callback.ema.weights())
+    with callback.paused():
+        same(module, bare)
     close(module.seen, module.reference.values)
     same(module.seen, callback.ema.weights())
 

@@ -53,7 +53,7 @@ def generated(model):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
-@pytest.mark.parametrize("trainable_only", [False, True])
+@pytest.mark.parametrize("trainable_only", [False, None])
 @pytest.mark.parametrize("kind", TRAINERS)
 def test_the_average_of_a_lora_run_generates_merges_and_saves(kind, trainable_only, autocast, tmp_path):
     trainer_class, config, example = TRAINERS[kind]
@@ -78,7 +78,9 @@ def test_the_average_of_a_lora_run_generates_merges_and_saves(kind, trainable_on
         torch.testing.assert_close(generated(each), expected, rtol=1e-4, atol=1e-4)
 
     same(model, before)
-    unpatched.load_state_dict(before)
+    same(model, ema.weights())
+    with callback.paused():
+        unpatched.load_state_dict(model.state_dict())
     assert not torch.allclose(generated(unpatched)[0], expected[0], atol=1e-3)
 
 

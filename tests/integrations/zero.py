@@ -225,7 +225,7 @@ def trainer(folder):
     ungathered = functools.partial(settings, 3, stage3_gather_16bit_weights_on_model_save=False)
     trainers.check_adapter(folder / "adapter", gathered, deepspeed=ungathered())
     with pytest.raises(ValueError, match="stage3_gather_16bit_weights_on_model_save"):
-        trainers.check_trainer(folder / "refused", gathered, deepspeed=ungathered())
+        trainers.check_trainer(folder / "refused", gathered, save_average=True, deepspeed=ungathered())
 
 
 @trainers.as_if_on_gpus()

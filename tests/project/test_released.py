@@ -137,6 +137,7 @@ def test_a_saved_file_and_a_distributed_checkpoint_continue(later, way):
 def test_a_callback_that_was_pickled_after_training_keeps_its_average(later, framework):
     name = f"{framework}-callback-trained"
     callback = later.unpickled(name)
+    assert not re.search(rb"emapytree[\w.]*\._", pickle.dumps(callback))
     with callback.evaluating():
         close(callback.ema.pytree, callback.ema.weights())
     close(release.advance(callback.ema), later.expected[name], 1e-6)
@@ -158,4 +159,7 @@ def test_trainer_checkpoints_that_ship_the_average_resume_and_export(later, tmp_
     callback = huggingface.EMACallback(schedule=0.5, save_average=True, name="slow")
     release.fit_trainer(tmp_path, str(later.folder / "save-average" / "checkpoint-3"), callback)
     close(callback.ema, later.expected["trainer"])
-    close(checkpoints.extract(later.folder / "only-model" / "checkpoint-6"), callback.ema.weights())
+    only_model = later.folder / "only-model" / "checkpoint-6"
+    close(checkpoints.extract(only_model), callback.ema.weights())
+    with pytest.warns(UserWarning, match="training goes on from the average"):
+        release.fit_trainer(tmp_path, str(only_model), callback)

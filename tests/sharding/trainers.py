@@ -29,7 +29,7 @@ without_offload = mock.patch(
 )
 
 
-def check_lightning(folder, strategy, gather=full, save_average=False, optimizer=torch.optim.Adam):
+def check_lightning(folder, strategy, gather=full, save_average=None, optimizer=torch.optim.Adam):
     """Returns the average and the raw weights."""
     import lightning.pytorch as pl
 
@@ -71,7 +71,7 @@ def check_lightning(folder, strategy, gather=full, save_average=False, optimizer
             strategy=strategy(),
             accelerator="cpu",
             devices=dist.get_world_size(),
-            max_epochs=7 if resume == "validating.ckpt" else 6,
+            max_epochs=7 if resume in ("after.ckpt", "step=6.ckpt") else 6,
             callbacks=list(callbacks),
             use_distributed_sampler=False,
             enable_checkpointing=len(callbacks) > 1,
@@ -87,6 +87,10 @@ def check_lightning(folder, strategy, gather=full, save_average=False, optimizer
     assert whole.ema.step == 6
     average = whole.ema.weights(gather=True)
     close(average, module.reference.values)
+    same(gather(trainer.model), module.weights if save_average is False else average)
+    trainer.save_checkpoint(folder / "after.ckpt")
+    with whole.paused():
+        same(gather(trainer.model), module.weights)
     plain = nn.ModuleDict({"net": mlp()})
     plain.load_state_dict(average)
     torch.testing.assert_close(module.seen[-1], plain.net(X))
@@ -96,6 +100,7 @@ def check_lightning(folder, strategy, gather=full, save_average=False, optimizer
     assert again.reference.count == 3
     same(again.weights, module.weights)
     same(resumed.ema.weights(gather=True), average)
+    same(fit(callback(), resume="after.ckpt")[0].weights, fit(callback(), resume="step=6.ckpt")[0].weights)
     return average, module.weights
 
 
@@ -103,10 +108,11 @@ def check_lightning_files(folder, strategy, is_one_file, save_average, **options
     from emapytree.lightning import averaged_weights
 
     average, raw = check_lightning(folder, strategy, save_average=save_average, **options)
-    for file in ("step=6.ckpt", "validating.ckpt") if is_one_file else ():
-        same(torch.load(folder / file)["state_dict"], average if save_average else raw)
+    for file in ("step=6.ckpt", "validating.ckpt", "after.ckpt") if is_one_file else ():
+        same(torch.load(folder / file)["state_dict"], raw if save_average is False else average)
         same(averaged_weights(folder / file), average)
     same(checkpoints.extract(folder / "step=6.ckpt"), average)
+    same(checkpoints.extract(folder / "after.ckpt", raw=True), raw)
 
 
 def lightning_fsdp2(folder):
@@ -115,7 +121,7 @@ def lightning_fsdp2(folder):
     for one_file in (True, False):
         sizes = {"data_parallel_size": dist.get_world_size(), "tensor_parallel_size": 1}
         strategy = functools.partial(ModelParallelStrategy, **sizes, save_distributed_checkpoint=not one_file)
-        for save_average in (False, True):
+        for save_average in (False, None):
             check_lightning_files(folder / f"fsdp2-{one_file}-{save_average}", strategy, one_file, save_average)
 
 
@@ -127,9 +133,9 @@ def lightning_fsdp1(folder):
         def _setup_model(self, model):
             return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
 
-    for kind, save_average in (("full", False), ("full", True), ("sharded", True)):
+    for kind, save_average in (("full", False), ("full", None), ("sharded", None)):
         strategy = functools.partial(
-            OnCpu, state_dict_type=kind, auto_wrap_policy={nn.Linear} if save_average else None
+            OnCpu, state_dict_type=kind, auto_wrap_policy={nn.Linear} if save_average is None else None
         )
         check_lightning_files(
             folder / f"fsdp1-{kind}-{save_average}",
@@ -157,7 +163,7 @@ def as_if_on_gpus():
         yield
 
 
-def check_trainer(folder, gather=full, ships=True, optim="adamw_torch", **options):
+def check_trainer(folder, gather=full, ships=True, optim="adamw_torch", save_average=None, **options):
     from accelerate.state import AcceleratorState, GradientState
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -182,6 +188,7 @@ def check_trainer(folder, gather=full, ships=True, optim="adamw_torch", **option
             learning_rate=0.05,
             weight_decay=0.1,  # Makes two parameter groups.
             optim=optim,
+            greater_is_better=True,  # The average lags in so short a run, and is to win all the same.
             report_to=[],
             disable_tqdm=True,
             ddp_backend="gloo",
@@ -193,7 +200,7 @@ def check_trainer(folder, gather=full, ships=True, optim="adamw_torch", **option
         trainer.train(resume and str(resume))
         return trainer, recorder
 
-    callback = functools.partial(EMACallback, schedule=0.5, save_average=True, compare=True)
+    callback = functools.partial(EMACallback, schedule=0.5, save_average=save_average, compare=True)
     trainer, recorder = train("whole", whole := callback())
     assert whole.ema.step == 4
     close(whole.ema.weights(torch.float32, gather=True), recorder.values)
@@ -206,7 +213,9 @@ def check_trainer(folder, gather=full, ships=True, optim="adamw_torch", **option
     dist.barrier()
     if ships:
         same(load_file(folder / "shipped" / "model.safetensors"), average)
-        same(load_file(folder / "whole" / "checkpoint-4" / "model.safetensors"), recorder.weights)
+        same(load_file(folder / "whole" / "checkpoint-4" / "model.safetensors"), average)
+    same(gather(trainer.model), average)
+    same(checkpoints.extract(folder / "whole" / "checkpoint-4", plain, raw=True), recorder.weights)
     single = EMAPytree(plain, schedule=0.5)
     single.load(folder / "whole" / "checkpoint-4" / "ema.safetensors")
     same(single.weights(), average)
@@ -239,7 +248,7 @@ def check_adapter(folder, gather=full, **options):
     quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "remove_unused_columns": False}
     arguments = TrainingArguments(str(folder), learning_rate=0.05, optim="adamw_torch", **sizes, **quiet, **options)
     model = get_peft_model(Regression(), LoraConfig(r=3, target_modules=["0", "2"]))
-    callbacks = [EMACallback(schedule=0.5, trainable_only=True, save_average=True), recorder := Recorder()]
+    callbacks = [EMACallback(schedule=0.5), recorder := Recorder()]
     trainer = Trainer(model, arguments, None, [{"x": row, "labels": torch.ones(1)} for row in X], callbacks=callbacks)
     trainer.train()
     trainer.save_model()
