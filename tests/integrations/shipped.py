@@ -55,10 +55,12 @@ def score_classifier(path):
 
 
 def score_gpt(path):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-    ids = AutoTokenizer.from_pretrained(GPT)(TEXT, return_tensors="pt").input_ids
-    return AutoModelForCausalLM.from_pretrained(path)(ids, labels=ids).loss.item()
+    ids = AutoTokenizer.from_pretrained(GPT)(TEXT).input_ids
+    arguments = TrainingArguments(path, use_cpu=True, report_to=[], disable_tqdm=True)
+    trainer = Trainer(AutoModelForCausalLM.from_pretrained(path), arguments)
+    return trainer.evaluate([{"input_ids": ids, "labels": ids}])["eval_loss"]
 
 
 if __name__ == "__main__":

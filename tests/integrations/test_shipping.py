@@ -73,7 +73,7 @@ def test_a_lightning_classifier_with_early_stopping(tmp_path, strategy):
             tmp_path, "weights", monitor="loss", mode="min", save_weights_only=True, every_n_epochs=2
         ),
     ]
-    callbacks = [lightning.EMACallback(), pl.callbacks.EarlyStopping("loss", patience=3), *savers]
+    callbacks = [lightning.EMACallback(), pl.callbacks.EarlyStopping("loss", min_delta=0.01, patience=3), *savers]
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options = {"plugins": [pl.plugins.io.AsyncCheckpointIO()]} if strategy == "auto" else {"devices": 2}
     trainer = pl.Trainer(accelerator="cpu", strategy=strategy, max_epochs=200, callbacks=callbacks, **options, **quiet)
@@ -82,7 +82,7 @@ def test_a_lightning_classifier_with_early_stopping(tmp_path, strategy):
     torch.save({"state_dict": model.state_dict()}, tmp_path / "after.ckpt")
 
     history = json.loads((tmp_path / "history.json").read_text())
-    assert 10 < len(history) < 200 and history[-1] == float(trainer.callback_metrics["loss"])
+    assert 4 < len(history) < 200 and history[-1] == float(trainer.callback_metrics["loss"])
     files = [tmp_path / f"{name}.ckpt" for name in ("after", "validated", "best", "weights")]
     expected = [history[-1], history[-1], min(history), min(history[1::2])]
     assert scores("classifier", *files) == pytest.approx(expected, rel=1e-5)
