@@ -128,8 +128,7 @@ def _callbacks(trainer: Any) -> list[EMACallback]:
 
     An earlier callback may evaluate or save before ours hear of the step that has just ended, as on SIGTERM.
     """
-    modules = set(trainer.model.modules())
-    ours = [each for each in _listed(trainer) if each.ema is None or not modules.isdisjoint(each.ema.pytree.modules())]
+    ours = [callback for callback in _listed(trainer) if not callback.has_other_model(trainer.model)]
     for callback in ours:
         callback.on_step_end(trainer.args, trainer.state, trainer.control)
     return ours

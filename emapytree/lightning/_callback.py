@@ -122,7 +122,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         self._prepared = False
         if stage != "fit":
             return
-        if trainer.global_step or trainer.ckpt_path:
+        if (trainer.global_step or trainer.ckpt_path) and not self.has_other_model(module):
             self.continue_run()  # This is before a strategy takes its own copy of the weights.
         else:
             self.discard()
@@ -159,15 +159,16 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
         It runs once for each run or restore, and late, when the model is built, restored, sharded and on its device.
         """
-        if self._prepared:
+        trains = trainer.state.fn == "fit"
+        if self._prepared or (not trains and not self._loaded and self.has_other_model(module)):
             return
         tree = self._tree(trainer, module, self.submodule)
-        trains = trainer.state.fn == "fit"
         if self.ema is None or self.ema.pytree is not tree:
             self.discard()  # Or two stores would be alive at once.
             self._warm_up = None
             if trains or self._loaded:
-                self.ema = EMAPytree(tree, **self.options_for_run(tree))
+                with _restoring.thawed(tree, (self._loaded or {}).get("keys", ())):
+                    self.ema = EMAPytree(tree, **self.options_for_run(tree))
         if self.ema is not None:
             if self._warm_up is not None and (self._loaded or trains):
                 self.ema.update_after_step = self._warm_up
@@ -247,7 +248,7 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
 
     def on_validation_start(self, trainer: Any, module: nn.Module) -> None:
         callbacks = _prepared_callbacks(trainer)
-        if self is not integration.leaders(callbacks)[0]:  # One acts for all.
+        if self not in integration.leaders(callbacks)[:1]:  # One acts for all.
             return
         with contextlib.ExitStack() as stack:
             stack.enter_context(integration.scoring(callbacks, is_trial=trainer.sanity_checking))
@@ -300,10 +301,13 @@ class EMACallback(integration.Callback, *_BASES):  # type: ignore[misc]
         state = checkpoint.get("callbacks", {}).get(self.state_key, {})
         if "ema" not in state:
             return
+        if not self._loaded and self.has_other_model(module):
+            del checkpoint["callbacks"][self.state_key]
+            return
         # Only the first rank's callback states are written, except by DeepSpeed, which gives each rank its own back.
         if not _uses_deepspeed(trainer):
             state["ema"] = integration.gathered(state["ema"], keep=_may_write(trainer))
-        callbacks = _callbacks(trainer)
+        callbacks = _of_this_model(trainer)
         holders = [each for each in callbacks if self.overlaps(each) and each.is_in_model()]
         # A swap of the user's hides the average that the run has left in the model.
         swapped = [each for each in holders if each.ema is not None and integration.is_swapped(each.ema)]
@@ -347,6 +351,11 @@ def _callbacks(trainer: Any) -> list[EMACallback]:
     return [callback for callback in trainer.callbacks if isinstance(callback, EMACallback)]
 
 
+def _of_this_model(trainer: Any) -> list[EMACallback]:
+    """A Trainer may be given another module to evaluate, such as one from `load_from_checkpoint`."""
+    return [callback for callback in _callbacks(trainer) if not callback.has_other_model(trainer.lightning_module)]
+
+
 def _prepared_callbacks(trainer: Any) -> list[EMACallback]:
     """Our callbacks, with their averages. A checkpoint that is loaded to be evaluated ends as its own run would."""
     callbacks = _callbacks(trainer)
@@ -354,7 +363,7 @@ def _prepared_callbacks(trainer: Any) -> list[EMACallback]:
         _finish(trainer)
     for callback in callbacks:
         callback._prepare(trainer, trainer.lightning_module)
-    return callbacks
+    return _of_this_model(trainer)
 
 
 def _finish(trainer: Any) -> None:
@@ -453,12 +462,11 @@ def _save_checkpoint(
     trainer: Any, save: Callable[..., None], filepath: Any, weights_only: bool | None = None, *args: Any, **kwargs: Any
 ) -> None:
     """No callback is called before the `state_dict` is taken, nor at all for a weights-only checkpoint."""
-    callbacks = _callbacks(trainer)
-    for callback in callbacks:
+    for callback in _callbacks(trainer):
         if callback._loaded and not _is_tuners(filepath):
             callback._prepare(trainer, trainer.lightning_module)
         callback._catch_up()
-    strategy = trainer.strategy
+    callbacks, strategy = _of_this_model(trainer), trainer.strategy
     # DeepSpeed's checkpoint is the engine's own, from which it resumes.
     with integration.saving(callbacks, raw=_uses_deepspeed(trainer)):
         steps = [int(each.ema.step) for each in callbacks if each.ema is not None and each.is_in_model()]

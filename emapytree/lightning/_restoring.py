@@ -1,6 +1,7 @@
 """Loading a checkpoint: giving the model its raw weights, without undoing the module's `on_load_checkpoint`."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -48,6 +49,21 @@ def follow_hook(module: nn.Module, checkpoint: Mapping[str, Any], before: Mappin
 
 def _tensors(state_dict: Mapping[str, Any]) -> dict[str, Tensor]:
     return {path_of_key(key): value for key, value in state_dict.items() if isinstance(value, Tensor)}
+
+
+@contextlib.contextmanager
+def thawed(tree: nn.Module, saved: Collection[str]) -> Iterator[None]:
+    """A module may be frozen whole for an evaluation. Inside, `trainable_only` finds the leaves of a saved average."""
+    parameters = []
+    if not any(parameter.requires_grad for parameter in tree.parameters()):
+        parameters = [x for key, x in tree.named_parameters() if path_of_key(key) in saved and x.is_floating_point()]
+    try:
+        for parameter in parameters:
+            parameter.requires_grad = True
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad = False
 
 
 def check_names(wanted: Sequence[str], checkpoint: Mapping[str, Any], trains: bool) -> None:

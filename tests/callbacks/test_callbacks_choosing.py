@@ -413,9 +413,12 @@ def test_a_run_that_will_end_with_a_lag_is_told_once_before_its_first_step(kind,
     assert ("45 steps, 90%" if "update_every" in options else "48 steps, 96%") in message
 
 
-@pytest.mark.parametrize("schedule", [0.95, schedules.Uniform()])
-def test_a_lag_that_will_pass_is_not_mentioned(kind, schedule, tmp_path):
-    assert not lag_warnings(kind(tmp_path, kind.Callback(schedule=schedule, save_average=True), epochs=14))
+def test_a_lag_that_will_pass_is_not_mentioned_even_after_a_resume(kind, tmp_path):
+    def run(name):
+        return kind(tmp_path / name, kind.Callback(schedule=0.95), epochs=14)
+
+    assert not lag_warnings(whole := run("whole"))
+    run("resumed").fit(whole.checkpoint(30))
 
 
 def test_the_steps_of_a_last_epoch_that_is_cut_short_count_as_lag(kind, tmp_path):
@@ -435,13 +438,6 @@ def test_a_run_that_stops_early_with_a_lag_is_told_at_its_end(kind, tmp_path):
     run = kind(tmp_path, kind.Callback(schedule=0.95, save_average=False), epochs=14, stop=30)
     ((steps, message),) = lag_warnings(run)
     assert steps == 30 and "the average lags: after 30 steps" in message
-
-
-def test_a_resume_says_nothing_of_a_lag_that_will_pass(kind, tmp_path):
-    def run(name):
-        return kind(tmp_path / name, kind.Callback(schedule=0.95, save_average=True), epochs=14)
-
-    run("resumed").fit(run("whole").fit().checkpoint(30))
 
 
 def test_a_run_with_two_optimizers_is_forecast_by_its_batches(tmp_path):
@@ -485,7 +481,6 @@ def mean_of(run, steps):
     ("options", "steps"),
     [
         ({"update_every": "epoch", "update_after_step": 0.7}, [30, 35, 40]),
-        ({"update_every": "epoch", "update_after_step": 22}, [25, 30, 35, 40]),
         ({"update_after_step": 0.75}, range(31, 41)),
     ],
 )

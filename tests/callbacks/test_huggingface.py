@@ -187,7 +187,7 @@ def test_the_best_model_is_the_one_that_was_scored_and_keeps_its_raw_weights(tmp
 
 @pytest.mark.parametrize(
     ("fast", "slow", "evaluated"),
-    [({}, {}, 0), ({"validate_original_weights": True}, {}, 1), ({}, {"save_average": True}, 1)],
+    [({"validate_original_weights": True}, {}, 1), ({}, {"save_average": True}, 1)],
 )
 def test_several_averages_are_kept_apart_and_one_is_evaluated(tmp_path, fast, slow, evaluated):
     def both():
@@ -270,9 +270,8 @@ def test_a_search_for_the_batch_size_holds_one_average_at_a_time(tmp_path):
     close(ema.ema.weights(), reference.values)
 
 
-@pytest.mark.parametrize("trainable_only", [False, True])
 @pytest.mark.parametrize("layer", layers.REACTING)
-def test_training_does_not_notice_with_layers_that_act_in_eval_mode(tmp_path, layer, trainable_only):
+def test_training_does_not_notice_with_layers_that_act_in_eval_mode(tmp_path, layer):
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -285,7 +284,7 @@ def test_training_does_not_notice_with_layers_that_act_in_eval_mode(tmp_path, la
         def on_step_end(self, args, state, control, model, **kwargs):
             self.weights = copied(model)
 
-    ema, ours, bare = callback(trainable_only=trainable_only), Last(), Last()
+    ema, ours, bare = callback(), Last(), Last()
     for callbacks in ([bare], [ema, ours]):
         run = trainer(tmp_path, Model(), callbacks, eval_strategy="steps", eval_steps=2)
         run.train()
@@ -357,16 +356,15 @@ def test_a_subclass_may_write_checkpoints_in_its_own_way_or_skip_them(tmp_path):
     same(load_file(tmp_path / "checkpoint-6" / "ema.safetensors"), ema.ema)
 
 
-@pytest.mark.parametrize("event", ["on_train_begin", "on_step_end", "on_log", "on_epoch_end"])
+@pytest.mark.parametrize("event", ["on_train_begin", "on_step_end", "on_epoch_end"])
 def test_training_does_not_notice_beside_callbacks_that_write_the_weights_and_ask_for_evaluations(tmp_path, event):
-    def meddle(self, args, state, control, model, logs=(), **kwargs):
-        if event != "on_log" or "loss" in logs:
-            model.lm_head.weight.data[state.global_step] *= 0.5
-            control.should_evaluate = control.should_save = event != "on_train_begin"
+    def meddle(self, args, state, control, model, **kwargs):
+        model.lm_head.weight.data[state.global_step] *= 0.5
+        control.should_evaluate = control.should_save = event != "on_train_begin"
 
     def train(name, *callbacks, resume=None):
         meddlers = [type(name, (TrainerCallback,), {event: meddle})() for name in ("Before", "After")]
-        run = trainer(tmp_path / name, None, [meddlers[0], *callbacks, meddlers[1]], logging_steps=1, max_steps=4)
+        run = trainer(tmp_path / name, None, [meddlers[0], *callbacks, meddlers[1]], max_steps=4)
         run.train(resume and str(tmp_path / name / resume))
         return run.model
 

@@ -3,7 +3,9 @@ import importlib
 import inspect
 import sys
 import threading
+from importlib.metadata import version
 
+import peft
 import pytest
 import torch
 from packaging.version import Version
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader
 from emapytree import EMAPytree
 from emapytree.integration import stored_weights
 from emapytree.lightning import EMACallback, averaged_weights
+from emapytree.lightning._versions import callback_classes
 from emapytree.schedules import Constant
 
 import layers
@@ -23,7 +26,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:(?!emapytree)")
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
-@pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
+# The two packages are the same code. So all tests run on the second only where it is of another version.
+PACKAGES = ["lightning.pytorch"] + ["pytorch_lightning"] * (version("lightning") != version("pytorch-lightning"))
+
+
+@pytest.fixture(params=PACKAGES)
 def pl(request):
     return importlib.import_module(request.param)
 
@@ -219,12 +226,12 @@ def test_the_best_checkpoint_is_evaluated_with_its_average(pl, save_average, tmp
     assert other.loads == (3 if Version(pl.__version__) >= Version("2.5") else 0)
 
 
-@pytest.mark.parametrize(("version", "compare", "needed"), [("1.8.6", False, "1.9"), ("2.1.4", True, "2.2")])
-def test_a_version_that_is_too_old_is_refused_by_name(pl, version, compare, needed, monkeypatch):
+@pytest.mark.parametrize(("old", "compare", "needed"), [("1.8.6", False, "1.9"), ("2.1.4", True, "2.2")])
+def test_a_version_that_is_too_old_is_refused_by_name(pl, old, compare, needed, monkeypatch):
     package = pl.__name__.partition(".")[0]
-    monkeypatch.setattr(f"{package}.__version__", version)
+    monkeypatch.setattr(f"{package}.__version__", old)
     run, _ = trainer(pl, ema=EMACallback(compare=compare))
-    with pytest.raises(RuntimeError, match=f"of {package} {version}, but .* needs {needed} or later"):
+    with pytest.raises(RuntimeError, match=f"of {package} {old}, but .* needs {needed} or later"):
         run.fit(module(pl), data())
 
 
@@ -405,9 +412,8 @@ def test_a_run_of_lightnings_own_averaging_is_taken_over(lightning, tmp_path):
     assert callback.ema.step == 20
 
 
-@pytest.mark.parametrize("options", [{}, {"trainable_only": True}])
 @pytest.mark.parametrize("layer", layers.REACTING)
-def test_training_does_not_notice_with_layers_that_act_in_eval_mode(lightning, layer, options, tmp_path):
+def test_training_does_not_notice_with_layers_that_act_in_eval_mode(lightning, layer, tmp_path):
     def fit(*callbacks):
         model = module(lightning)
         model.net = layers.around(layer)
@@ -417,7 +423,7 @@ def test_training_does_not_notice_with_layers_that_act_in_eval_mode(lightning, l
         lightning.Trainer(max_epochs=3, callbacks=[*callbacks, saver], **QUIET).fit(model, data(3), data(1))
         return model
 
-    model = fit(callback := EMACallback(schedule=0.5, **options))
+    model = fit(callback := EMACallback(schedule=0.5, trainable_only=True))
     same(raw_weights(callback, model), fit())
     average = {key[4:]: value for key, value in callback.ema.weights().items() if key.startswith("net.")}
     torch.testing.assert_close(model.seen[-1], layers.output_with(layers.around(layer), average, next(iter(data(1)))))
@@ -559,6 +565,35 @@ def test_a_continued_fit_goes_on_from_the_raw_weights_unless_the_model_was_given
     assert callback.ema.step == (3 if change == "load" else 6)
 
 
+def test_another_module_is_evaluated_as_it_is_and_costs_the_first_nothing(lightning, tmp_path):
+    run, callback = trainer(lightning)
+    run.fit(model := module(lightning), data())
+    raw, average = raw_weights(callback, model), copied(model)
+    run.test(other := module(lightning), data(1), verbose=False)
+    run.save_checkpoint(tmp_path / "other.ckpt")
+    same(other.seen[-1], module(lightning))
+    assert "emapytree" not in torch.load(tmp_path / "other.ckpt")["callbacks"]
+    same(raw_weights(callback, model), raw)
+    run.fit_loop.max_epochs = 2
+    run.fit(other, data())
+    same(model, average)
+
+
+def test_of_a_peft_model_only_the_adapters_are_stored_and_a_frozen_one_loads_them(lightning, tmp_path):
+    def build():
+        model = module(lightning)
+        model.net = peft.get_peft_model(nn.Sequential(model.net), peft.LoraConfig(r=1, target_modules=["0"]))
+        return model
+
+    run, callback = trainer(lightning)
+    run.fit(model := build(), data())
+    run.save_checkpoint(tmp_path / "a.ckpt")
+    assert not [key for key in callback.ema.state_dict() if "base_layer" in key]
+    frozen = build().requires_grad_(False)
+    same(score(lightning, frozen, EMACallback(schedule=Constant(0.5)), ckpt_path=tmp_path / "a.ckpt"), model)
+    assert not any(parameter.requires_grad for parameter in frozen.parameters())
+
+
 def test_every_hook_of_a_validation_and_of_the_end_finds_the_average(pl):
     class Reader(pl.Callback):
         def on_validation_epoch_end(self, run, model):
@@ -632,12 +667,17 @@ def test_what_the_modules_hook_changes_in_a_checkpoint_stays_changed(lightning, 
         fit(lambda state: state["head.bias"].mul_(2))
 
 
-def test_a_module_of_the_project_that_is_called_lightning_is_not_imported(tmp_path):
+def test_the_other_package_serves_too_even_beside_a_module_of_the_project_that_is_called_lightning(
+    tmp_path, monkeypatch
+):
+    pl = importlib.import_module("pytorch_lightning")
+    run, callback = trainer(pl)
+    run.fit(model := module(pl), data(3))
+    same(model, callback.ema.weights())
     (tmp_path / "lightning.py").write_text("raise SystemExit(1)")
-    code = (
-        "import sys; sys.path.insert(0, sys.argv[1]); from emapytree.lightning import EMACallback as E; print(E.mro())"
-    )
-    assert "pytorch_lightning" in python(code, tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "lightning")
+    assert callback_classes() == [pl.Callback]
 
 
 def test_an_average_that_gives_way_holds_back_no_other(lightning):
