@@ -14,32 +14,22 @@ nav:
   - Guide:
       - index.md
       - decay.md
-      - evaluating.md
-      - saving.md
+      - trainers.md
       - recipes.md
-  - Frameworks:
-      - huggingface.md
-      - lightning.md
-      - jax.md
-      - sharding.md
-      - optimizers.md
-      - migration.md
-      - integration.md
-  - Tools:
-      - checkpoint-files.md
-      - posthoc.md
+      - limits.md
+  - Topics:
       - large-models.md
+      - jax.md
+      - posthoc.md
+      - checkpoint-files.md
+      - migration.md
+      - trees.md
   - Reference:
       - api.md
-      - trees.md
-      - schedules.md
-      - precision.md
-      - limits.md
-  - For contributors:
-      - architecture.md
       - formats.md
-      - support.md
       - performance.md
+      - support.md
+      - architecture.md
 
 markdown_extensions:
   - pymdownx.highlight

@@ -9,7 +9,7 @@ import torch
 
 import peers
 from timing import duration, header, interleaved, row
-from workloads import BY_SIZE
+from workloads import BY_SIZE, CPU
 
 
 def _tensors(size):
@@ -65,6 +65,15 @@ def without_numba(size):
     return peers.ours(tree, kernel="foreach").update, _their_pytree(tree).update
 
 
+def _plain_install(on_nonfinite):
+    def contestants(size):
+        model = (BY_SIZE | {"convolutions": CPU[6]})[size].model()
+        ours = peers.ours(model, kernel="foreach", on_nonfinite=on_nonfinite)
+        return ours.update, peers.BY_HAND["hand-written loop"](model, torch.float32)[0]
+
+    return contestants
+
+
 def half_with_view(size):
     model = BY_SIZE[size].model().bfloat16()
     return _viewed(model).update, peers.ours(model).update
@@ -72,7 +81,7 @@ def half_with_view(size):
 
 def skipping_nonfinite(size):
     model = BY_SIZE[size].model()
-    return peers.ours(model, on_nonfinite="skip").update, peers.ours(model).update
+    return peers.ours(model).update, peers.ours(model, on_nonfinite="propagate").update
 
 
 def swap(size):
@@ -148,8 +157,10 @@ CASES = [
     ("A new dict of new tensors at each update", "ema-pytorch's `EMAPytree`", new_dict, ("4.8M", "many", "policy")),
     ("A module that rebinds a buffer, with a view", "ema-pytorch, foreach", rebound_buffer, ("4.8M",)),
     ("A dict of plain tensors, without Numba", "ema-pytorch's `EMAPytree`", without_numba, tuple(BY_SIZE)),
+    ("A module, without Numba", "the hand-written loop", _plain_install("skip"), (*BY_SIZE, "convolutions")),
+    ('With `"propagate"`, without Numba', "the hand-written loop", _plain_install("propagate"), ("85M", "4.8M")),
     ("A bf16 model whose view is in use", "ourselves with no view", half_with_view, ("85M", "4.8M")),
-    ('`on_nonfinite="skip"`', "ourselves without it", skipping_nonfinite, ("4.8M",)),
+    ("Leaving NaNs out, with Numba", '`"propagate"`', skipping_nonfinite, tuple(BY_SIZE)),
     ("Entering and leaving `swapped()`", "torch-ema", swap, ("4.8M",)),
     ("`update(jax_tree)`", "jitted `optax.incremental_update`", jax_tree, ("4.8M",)),
     ("`ema(x)` on a batch of 1", "a deepcopy's forward", forward, ("policy",)),

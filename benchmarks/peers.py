@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib.util
 import os
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +14,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from emapytree import EMAPytree, schedules
 
 DECAY = 0.999
+# Nothing is trained between the updates that are timed.
+warnings.filterwarnings("ignore", "emapytree: the (live tree has not changed|average lags)")
 
 
 @functools.cache

@@ -17,6 +17,10 @@ def policy():
     return nn.Sequential(nn.Linear(17, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 6))
 
 
+def convolutions():
+    return nn.Sequential(*(layer for _ in range(40) for layer in (nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16))))
+
+
 class Workload(NamedTuple):
     name: str
     build: Callable[[], nn.Module]
@@ -42,5 +46,6 @@ CPU = [
     Workload("4.8M in 288 tensors", lambda: transformer(24, 128)),
     Workload("1000 Linear(16, 16)", lambda: nn.Sequential(*(nn.Linear(16, 16) for _ in range(1000)))),
     Workload("RL policy", policy),
+    Workload("40 convolutions with BatchNorm", convolutions),
 ]
 BY_SIZE = {"85M": CPU[0], "4.8M": CPU[3], "many": CPU[4], "policy": CPU[5]}

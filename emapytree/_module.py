@@ -107,7 +107,8 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
         """Update after each real step of an optimizer, in place of the loop's call of `update()`.
 
         Steps that `GradScaler` skips and those of gradient accumulation do not count. Attach after
-        `accelerator.prepare()` or `deepspeed.initialize()`. The updates end when the average is dropped.
+        `accelerator.prepare()` or `deepspeed.initialize()`. The updates end when the average is dropped. With several
+        optimizers, the steps of each count. With a fused optimizer under a `GradScaler`, each step waits for the device.
 
         Examples:
             >>> from emapytree import EMAPytree
@@ -122,7 +123,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
             >>> handle.remove()
 
         Args:
-            optimizer: An optimizer, a wrapper of one such as Accelerate's, or a DeepSpeed engine.
+            optimizer: An optimizer, a wrapper of one such as Accelerate's or a Lookahead, or a DeepSpeed engine.
 
         Returns:
             A handle, whose `remove()` ends the updates. Attaching to the same optimizer again returns the same one.

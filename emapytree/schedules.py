@@ -1,8 +1,8 @@
 """Decay schedules: how much of the old average each update keeps.
 
-An update computes `average = decay * average + (1 - decay) * live`, and the schedule gives that decay. For most runs,
-pass `schedule="auto"`. Wherever a schedule is taken, `"auto"` stands for `PowerFunction(0.075)`, a number stands for
-`Constant`, and any function from the step `t` to a decay serves too.
+An update computes `average = decay * average + (1 - decay) * live`, and the schedule gives that decay. The default,
+`InverseGamma`, suits most runs. Wherever a schedule is taken, a number stands for `Constant`, `"auto"` stands for
+`PowerFunction(0.075)`, and any function from the step `t` to a decay serves too.
 
 The formulas use three counts:
 

@@ -1,5 +1,6 @@
 """Tensors as memory: finding where elements lie, and cutting without copying."""
 
+import ctypes
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,41 @@ def checksums(tensors: Iterable[Tensor]) -> Tensor:
         integer = getattr(torch, f"int{8 * real.element_size()}")
         sums.append(plain(real).resolve_neg().view(integer).sum(dtype=integer).long())
     return torch.stack([each.to(sums[-1].device) for each in sums])
+
+
+# Small tensors side by side, which one operation can then take as a single flat tensor.
+
+
+def is_small(tensor: Tensor) -> bool:
+    """Whether torch's cost for a contiguous tensor on the CPU is more than that of copying it.
+
+    It must also fill whole lines of 64 bytes. Its neighbour would otherwise be unaligned, and BLAS would round a
+    product with that differently than with a copy.
+    """
+    return tensor.is_cpu and 0 < tensor.numel() <= 2**13 and tensor.nbytes % 64 == 0 and tensor.is_contiguous()
+
+
+def row_shape(tensor: Tensor) -> tuple[int, tuple[int, ...]]:
+    """Equal for tensors that `torch.cat` can join."""
+    return tensor.dim(), tuple(tensor.shape[1:])
+
+
+def side_by_side(tensors: list[Tensor]) -> list[Tensor]:
+    """Copies of small tensors of one dtype, in one block. Each has a storage of its own, as safetensors demands."""
+    block = tensors[0].new_empty(sum(map(Tensor.numel, tensors))).untyped_storage()
+    copies = []
+    start = 0
+    for tensor in tensors:
+        storage = block[start : start + tensor.nbytes]
+        copies.append(tensor.new_empty(0).set_(storage, 0, tensor.shape).copy_(tensor))
+        start += tensor.nbytes
+    return copies
+
+
+def from_start_of(tensor: Tensor, count: int) -> Tensor:
+    """A flat tensor on so many elements from the start of a CPU tensor. The caller must keep that memory alive."""
+    span = (ctypes.c_char * (count * tensor.element_size())).from_address(tensor.data_ptr())
+    return torch.frombuffer(span, dtype=tensor.dtype)
 
 
 # Where one tensor lies.

@@ -3,11 +3,13 @@
 It runs at each update, over every leaf. So its loops are written with `map`, which keeps them in C.
 """
 
+from collections import Counter
 from collections.abc import Iterator
+from itertools import compress
 from operator import attrgetter, eq, getitem, is_
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._base import torch_private
 
@@ -36,8 +38,15 @@ class Probe:
     def __init__(
         self, entries: Entries, dicts: list[dict[Any, Any]], tensors: list[Tensor], private: list[Tensor]
     ) -> None:
-        self._entries = entries
-        self._dicts = dicts
+        # One comparison of a dict with its copy is several times as quick as a look at each entry.
+        comparable = Counter(id(table) for table, _, value in zip(*entries) if _equals_only_itself(value))
+        self._compared = [table for table in dicts if comparable[id(table)] == len(table)]
+        self._copies = list(map(dict, self._compared))
+        compared = set(map(id, self._compared))
+        self._dicts = [table for table in dicts if id(table) not in compared]
+        is_left = [id(table) not in compared for table in entries.dicts]
+        self._entries = Entries(*(list(compress(column, is_left)) for column in entries))
+
         self._tensors = tensors
         self._all_tensors = tensors + private
         self._recorded_numbers = self._numbers()
@@ -47,12 +56,12 @@ class Probe:
         """Whether everything is as recorded."""
         try:
             return self._has_same_entries() and self._numbers() == self._recorded_numbers and self._has_same_forms()
-        except (KeyError, RuntimeError):  # A key is gone, or a tensor has become one without strides.
+        except (KeyError, RuntimeError, TypeError, ValueError):  # A key is gone, or an array was compared with another.
             return False
 
     def _has_same_entries(self) -> bool:
         values_now = map(getitem, self._entries.dicts, self._entries.keys)
-        return all(map(is_, values_now, self._entries.values))
+        return all(map(is_, values_now, self._entries.values)) and self._compared == self._copies
 
     def _numbers(self) -> list[int]:
         return [*map(len, self._dicts), *map(Tensor.data_ptr, self._all_tensors)]
@@ -66,6 +75,13 @@ class Probe:
         strides = map(Tensor.stride, self._tensors)
         dtypes = map(_DTYPE, self._tensors)
         return zip(shapes, strides, dtypes)
+
+
+def _equals_only_itself(value: Any) -> bool:
+    """Whether `==` with any other object is false or an error, as it is for a tensor of several elements."""
+    if type(value) in (Tensor, nn.Parameter):
+        return value.numel() > 1
+    return value is None or (isinstance(value, nn.Module) and type(value).__eq__ is object.__eq__)
 
 
 class QuickProbe(Probe):

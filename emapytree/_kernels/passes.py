@@ -1,13 +1,14 @@
 """`Pass`: one update of all the pairs, whatever their devices and dtypes."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base import memory, torch_private
-from . import choice, nonfinite
+from . import choice, joined, nonfinite
 from .flag import Flag
 from .foreach import Foreach
 from .pairs import NO_SOURCE, NO_SUSPECTS, Pair, Step, is_flat, pick, run_remaining
@@ -16,6 +17,8 @@ from .staging import Staged
 
 # What an update does to the averaged pairs. It holds them if all rates are 0, and copies them if all are 1.
 _Action = Literal["hold", "lerp", "copy"]
+# On the CPU, foreach takes about this many elements at a time, so that what it has looked at is in cache for the lerp.
+_IN_CACHE = 2**21
 
 
 class _Group(NamedTuple):
@@ -53,18 +56,39 @@ class Pass:
         self._unbound_pairs = [pair.with_source(NO_SOURCE) for pair in pairs]
 
         self._groups: list[_Group] = []
-        self._staged: list[tuple[list[int], Staged]] = []
+        # Pairs that go through passes of their own, each part with its places. A part has `steps`, `rebind`,
+        # `take_skipped` and `passes`. Its mirrors are left to this pass.
+        self._parts: list[tuple[list[int], Any]] = []
         for places in _places_by_kind(pairs):
-            if crosses_devices(pairs[places[0]]):
-                members = [pairs[place] for place in places]
-                self._staged.append((places, Staged(members, lambda local_pairs: Pass(local_pairs, skips))))
-            else:
-                self._groups.append(_group_of(places, pairs[places[0]]))
+            self._add(pairs, places)
 
         self._flags: dict[torch.device, Flag] = {}
         self._route: Route | None = None
         self._action: _Action = "hold"  # What the route was made for.
         self._search: nonfinite.Search | None = None
+
+    def _add(self, pairs: Sequence[Pair], places: list[int]) -> None:
+        """Take on pairs of one kind."""
+        make_pass = partial(Pass, skips=self.skips)
+        first = pairs[places[0]]
+        if crosses_devices(first):
+            self._parts.append((places, Staged(_members(pairs, places), make_pass)))
+            return
+        group = _group_of(places, first)
+        if group.averaged and group.device.type == "cpu" and not group.may_fuse:
+            if runs := joined.runs(pairs, places):
+                in_runs = [place for run in runs for place in run]
+                self._parts.append((in_runs, joined.Joined([_members(pairs, run) for run in runs], make_pass)))
+                places = sorted(set(places).difference(in_runs))
+            places, *others = _in_cache(pairs, places) if self.skips else [places]
+            self._parts += [(chunk, make_pass(_members(pairs, chunk))) for chunk in others]
+        if places:
+            self._groups.append(group._replace(places=places))
+
+    @property
+    def passes(self) -> list["Pass"]:
+        """As a part of another pass, it has only itself."""
+        return [self]
 
     @property
     def pairs(self) -> list[Pair]:
@@ -83,7 +107,7 @@ class Pass:
         if done is None:
             done = []
         kernel = self._route.lone_kernel if self._route else None
-        if kernel is not None and 0 < rates[0] < 1 and not self._staged:
+        if kernel is not None and 0 < rates[0] < 1 and not self._parts:
             # These are the very steps that `self.steps` would give. Taking them directly, and without inference mode,
             # saves about a sixth of a small model's update.
             run_remaining(kernel.steps(rates, seed, NO_SUSPECTS), done)
@@ -98,8 +122,8 @@ class Pass:
             self._route = None  # An interrupt must not leave a route under the name of another action.
             self._action = action
             self._route = self._new_route(action)
-        staged_steps = (step for _, staged in self._staged for step in staged.steps(rates, seed))
-        return self._route.steps(rates, seed, self.sources, staged_steps)
+        steps_of_parts = (step for _, part in self._parts for step in part.steps(rates, seed))
+        return self._route.steps(rates, seed, self.sources, steps_of_parts)
 
     def _new_route(self, action: _Action) -> Route:
         """Choosing a kernel may import a compiler, so a mere copy never asks."""
@@ -127,8 +151,8 @@ class Pass:
         self.sources = list(sources or ())
         if route is not None and route.rebind(self.sources):
             self._route = route
-        for places, staged in self._staged:
-            staged.rebind(pick(self.sources, places) if self.sources else None)
+        for places, part in self._parts:
+            part.rebind([self.sources[place] for place in places] if self.sources else None)
 
     def take_skipped(self, wait: bool) -> int | None:
         """The place of a pair of which an element was left out since the last call, or None.
@@ -141,8 +165,8 @@ class Pass:
         for flag in self._flags.values():
             if (place := flag.take(wait)) is not None:
                 found = place
-        for places, staged in self._staged:
-            if (index := staged.take_skipped(wait)) is not None:
+        for places, part in self._parts:
+            if (index := part.take_skipped(wait)) is not None:
                 found = places[index]
         return found
 
@@ -181,11 +205,28 @@ class Pass:
         return names
 
     def _inner_passes(self) -> list["Pass"]:
-        return [inner for _, staged in self._staged for inner in staged.passes]
+        return [inner for _, part in self._parts for inner in part.passes]
 
 
 def crosses_devices(pair: Pair) -> bool:
     return pair.targets[0].device != pair.source.device
+
+
+def _members(pairs: Sequence[Pair], places: list[int]) -> list[Pair]:
+    return [pairs[place]._replace(mirror=None) for place in places]
+
+
+def _in_cache(pairs: Sequence[Pair], places: list[int]) -> list[list[int]]:
+    """The places in chunks, of which there is at least one. A leaf that is too large is a chunk by itself."""
+    chunks: list[list[int]] = [[]]
+    count = 0
+    for place in places:
+        count += pairs[place].source.numel()
+        if count > _IN_CACHE and chunks[-1]:
+            chunks.append([])
+            count = pairs[place].source.numel()
+        chunks[-1].append(place)
+    return chunks
 
 
 def _is_dense(pair: Pair) -> bool:

@@ -60,6 +60,8 @@ def fitted(store: Store, walk: Walk, homes: Mapping[str, Tensor] | None = None, 
 
     if not slots:
         raise ValueError("Every leaf is shared, so nothing is averaged. Check rules and trainable_only.")
+    held = [*homes.values(), *(slot.tensors[0] for slot in store.slots)]
+    _place_side_by_side(slots, set(map(id, held)))
     return replace(
         store,
         slots=slots,
@@ -110,12 +112,27 @@ def _empty_slot(paths: list[str], leaf: Any, rule: str | None, copied_by_default
     return Slot(paths, rule, spec, tensors=[])
 
 
+def _place_side_by_side(slots: list[Slot], held: set[int]) -> None:
+    """Lay the new small averages out as _kernels/joined.py wants them. The `held` tensors stay where they are."""
+    by_dtypes: dict[tuple[torch.dtype, torch.dtype], list[Slot]] = {}
+    for slot in slots:
+        if slot.rule == "average" and id(slot.tensors[0]) not in held and memory.is_small(slot.tensors[0]):
+            by_dtypes.setdefault((slot.spec.dtype, slot.tensors[0].dtype), []).append(slot)
+    for alike in by_dtypes.values():
+        alike.sort(key=lambda slot: memory.row_shape(slot.tensors[0]))
+        columns = [memory.side_by_side(list(column)) for column in zip(*(slot.tensors for slot in alike))]
+        for slot, tensors in zip(alike, zip(*columns)):
+            slot.tensors = list(tensors)
+
+
 # The tensors of one slot.
 
 
 def _tensors_for(slot: Slot, leaf: Any, old: Slot | None, store: Store) -> list[Tensor]:
     """The old slot's tensors if they still serve. Otherwise new ones, with its values as far as those still hold."""
     path = slot.paths[0]
+    if old is not None and leaves.is_deleted(leaf):  # JAX's next step has taken it, and the average can still be read.
+        return old.tensors
     live = leaves.as_tensor(path, leaf).detach()
     count = store.copies if slot.rule == "average" else 1
     if old is None or old.rule != slot.rule or category(old.spec.dtype) != category(live.dtype):

@@ -16,7 +16,7 @@ from emapytree import EMAPytree
 from emapytree.migrate import import_state
 from emapytree.schedules import Constant, Debiased, InverseGamma, NumUpdates, Uniform
 
-from helpers import close, copied, net, refused, same, shift, started
+from helpers import close, copied, net, refused, run, same, shift, started
 from peers import timm_ema
 
 SLOW = {"update_after_step": 2, "update_every": 3}
@@ -186,7 +186,6 @@ def test_an_imported_average_lags_only_by_the_steps_since():
     ema = EMAPytree(model, schedule=0.9999)
     import_state(ema, {"ema": copied(model), "step": 50})
     same(ema.weights(), copied(model))
-    for _ in range(50):
-        ema.update()
+    run(ema, 50)
     with pytest.warns(UserWarning, match="after 100 steps, the mean age of its weights is 50 steps"):
         ema.weights()

@@ -88,6 +88,18 @@ def test_half_precision_accumulates_in_float32_and_masks_survive(library):
     assert (average(state)["w"].dtype, float(average(state)["mask"][0])) == (library.bfloat16, -np.inf)
 
 
+@pytest.mark.filterwarnings("ignore:.*had a NaN")
+@pytest.mark.parametrize("library", [jnp, torch, np])
+def test_values_that_are_not_finite_are_left_out_as_by_the_class(library):
+    nan, inf = np.nan, np.inf
+    steps = np.float32([[1, 1, -inf, -inf, 1], [nan, 1, -inf, -inf, inf], [3, inf, -inf, 4, 3], [5, 5, -inf, 6, 5]])
+    state, ema = init(library.asarray(steps[0])), EMAPytree(steps[0], schedule=0.5)
+    for values in steps:
+        state = HALF(state, library.asarray(values))
+        ema.update(values)
+    assert average(state).tolist() == ema.ema_pytree.tolist() == [3.5, 3, -inf, 5, 3.5]
+
+
 @pytest.mark.parametrize("library", [torch, np])
 def test_it_neither_changes_nor_aliases_its_inputs(library):
     tree = {"w": library.zeros(1), "n": library.asarray([0])}

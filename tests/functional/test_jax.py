@@ -112,6 +112,7 @@ def test_the_caller_may_donate_its_buffers(overlap):
     step(tree)
     step(ema.ema_pytree)
     assert set(ema.ema_pytree["w"].tolist()) == set(ema.weights()["w"].tolist()) == {2.125}
+    assert set(ema.export()["w"].tolist()) == {2.125}
     with refused(ema, RuntimeError, r"'w' was deleted.*ema\.update\(params\)"):
         ema.update()
 

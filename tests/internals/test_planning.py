@@ -41,6 +41,8 @@ def test_a_tree_of_the_same_shape_only_rebinds(monkeypatch):
     model.register_buffer("cache", torch.ones(1), persistent=False)
     averages = [started(tree()), started({"w": torch.rand(3)}), started(model)]
     views = [ema.ema_pytree for ema in averages]
+    for ema in averages:
+        ema.update()
     monkeypatch.setattr(Plan, "__init__", None)
     for step in range(3):
         if step == 1:

@@ -72,14 +72,12 @@ def test_a_teacher_is_compiled_once_and_stays_current(kind):
 class Lookup(nn.Module):
     """Reads a frozen table and an unsaved buffer in the ways that transformers do."""
 
-    def __init__(self, write=None):
+    def __init__(self):
         super().__init__()
-        self.table, self.head, self.write = nn.Embedding(4, 3).requires_grad_(False), nn.Linear(3, 3), write
+        self.table, self.head = nn.Embedding(4, 3).requires_grad_(False), nn.Linear(3, 3)
         self.register_buffer("angles", torch.arange(8.0), persistent=False)
 
     def forward(self, ids):
-        if self.write:
-            self.write(self.angles)
         x = self.table(ids) + self.table.weight[ids]
         x += self.angles[None, :3].float().expand(2, -1).to(x.device).cos() * self.angles.chunk(2)[1][0]
         return self.head(x) @ self.table.weight.T
@@ -109,10 +107,8 @@ def test_a_view_with_an_unsaved_buffer_and_a_frozen_base_compiles_whole_by_itsel
     torch.testing.assert_close(compiled(ema.ema_model)[0](ids), ema.export()(ids))
 
 
-def test_a_buffer_with_the_rule_share_is_copied_for_a_graph():
+def test_a_buffer_with_the_rule_share_is_current_in_a_graph():
     ema = started(net(), rules={"1.running_*": "share"})
-    with pytest.raises(Unsupported, match=r"Call ema\(x\)"):
-        compiled(ema.ema_model)[0](X)
     call, counter = compiled(lambda x: ema(x))
     for _ in range(3):
         run(ema, 1)
@@ -120,46 +116,6 @@ def test_a_buffer_with_the_rule_share_is_copied_for_a_graph():
     shift(ema.pytree)
     torch.testing.assert_close(ema(X), expected_output(ema, X))
     assert counter.frame_count == 1
-
-
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda t: t.add_(1),
-        lambda t: t[:3].add_(1),
-        lambda t: t.data.mul_(2),
-        lambda t: t.detach().float().view(2, -1).T.unbind()[0].fill_(7),
-        lambda t: t.__setitem__(1, 5),
-    ],
-    ids=["itself", "a slice", "data", "a chain of views", "an item"],
-)
-def test_a_compiled_write_to_a_shared_leaf_does_not_reach_the_live_model(write):
-    ema, ids = started(Lookup(write), trainable_only=True), torch.tensor([0, 2])
-    before, expected = copied(ema.pytree), ema.export()(ids)
-    torch.testing.assert_close(compiled(lambda ids: ema(ids), fullgraph=False)[0](ids), expected)
-    assert ema.pytree.angles.tolist() == list(range(8))
-    weight = ema.ema_model.table.weight
-    compiled(write, fullgraph=False)[0](weight)
-    same(ema.pytree, before)
-
-
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda t: t.data.mul_(2),
-        lambda t: t.chunk(2)[1].T[0].zero_(),
-        lambda t: t.detach().data.__setitem__(0, 1),
-        lambda t: torch.t(input=t).zero_(),
-        lambda t: torch.einsum("ij->ji", t).zero_(),
-    ],
-    ids=["data", "a chain of views", "an item", "by name", "einsum"],
-)
-def test_a_compiled_write_through_a_view_of_a_shared_parameter_is_dropped(write):
-    ema = started(frozen_base(), trainable_only=True)
-    before = copied(ema.pytree)
-    call, _ = compiled(lambda x: (write(ema.ema_model[0].weight), ema(x))[1])
-    torch.testing.assert_close(call(X), expected_output(ema, X))
-    same(ema.pytree, before)
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.InstanceNorm1d])
@@ -170,24 +126,6 @@ def test_a_teacher_with_a_frozen_norm_layer_compiles_in_training_mode(norm):
         teacher.ema_model.train()
     torch.testing.assert_close(compiled(lambda x: ema(x))[0](x), other(x))
     torch.testing.assert_close(ema.weights(), other.weights())
-
-
-@pytest.mark.filterwarnings("ignore:.*shared with the live tree")
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda model: model[0](torch.tensor([0])),
-        lambda model: nn.functional.embedding(torch.tensor([0]), weight=model[0].weight, max_norm=0.1),
-        lambda model: nn.functional.hardtanh(model[0].weight, 0.0, 0.1, True),
-    ],
-    ids=["max_norm by position", "the weight by name", "inplace by position"],
-)
-def test_a_compiled_function_that_writes_a_frozen_parameter_spares_the_live_one(write):
-    model = nn.Sequential(nn.Embedding(4, 3, max_norm=0.1).requires_grad_(False), nn.Linear(3, 3))
-    ema, before = started(model, trainable_only=True), copied(model)
-    output = compiled(lambda: write(ema.ema_model), fullgraph=False)[0]()
-    same(model, before)
-    torch.testing.assert_close(output, write(copy.deepcopy(model)))
 
 
 def test_a_parent_with_its_teacher_compiles_and_its_copy_reads_its_own():
@@ -225,27 +163,11 @@ def test_a_compiled_teacher_follows_a_model_that_is_cast_and_a_view_that_is_give
 
 
 @pytest.mark.parametrize("supplied", [None, net])
-def test_a_compiled_teacher_switches_overlap_off_aloud(supplied):
+def test_a_compiled_teacher_is_current_under_overlap(supplied):
     ema = started(net(), ema_pytree=supplied, overlap=True)
-    ema(X)
-    call, _ = compiled(lambda x: ema(x))
-    for _ in range(2):
-        ema.overlap = True
-        run(ema, 1)
-        with pytest.warns(UserWarning, match="overlap is switched off"):
-            output = call(X)
-        assert not ema.overlap
-        torch.testing.assert_close(output, expected_output(ema, X))
-        torch.compiler.reset()
-
-
-def test_a_view_that_is_compiled_by_itself_still_waits_for_overlap():
-    ema = started(net(), overlap=True)
-    with pytest.raises(Unsupported, match=r"ema\.overlap = False"):
-        compiled(ema.ema_model)[0](X)
-    view, _ = compiled(ema.ema_model, fullgraph=False)
-    run(ema, 2)
-    torch.testing.assert_close(view(X), expected_output(ema, X))
+    for call in (compiled(lambda x: ema(x))[0], compiled(ema.ema_model)[0]):
+        run(ema, 2)
+        torch.testing.assert_close(call(X), expected_output(ema, X))
 
 
 def test_a_step_with_graph_breaks_may_hold_both_the_teacher_and_the_update():

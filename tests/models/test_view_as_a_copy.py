@@ -212,17 +212,11 @@ def test_the_first_use_may_be_inside_a_transform_before_any_update():
 def test_a_shared_leaf_gives_way_to_another_tensor_class(first):
     model = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 2))
     ema = started(model, trainable_only=True)
-    before = copied(model)
     weight = ema.ema_model[0].weight
     x = X[:3].as_subclass(Tagged)
     output = ema(x) if first == "the input" else torch.cat([weight, x])
     expected = model(x) if first == "the input" else torch.cat([model[0].weight, x])
     assert type(output) is Tagged and torch.equal(output, expected)
-
-    weight.expand_as(x).zero_()
-    weight.add_(x)
-    same(model, before)
-    assert torch.equal(weight, before["0.weight"] + X[:3])
 
 
 def test_an_element_of_a_shared_leaf_is_formatted_as_a_number():

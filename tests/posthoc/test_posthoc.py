@@ -120,9 +120,16 @@ def test_a_snapshot_applies_pending_steps_and_says_what_it_is(tmp_path):
         assert file.get_tensor("1/w").item() == pytest.approx(1 - (11 / 15) ** 7.94, abs=1e-3)
     assert (metadata["step"], metadata["format_version"]) == (15, 2)
     assert metadata["gammas"] == pytest.approx([16.97, 6.94], abs=0.005)
-    tracker.update()
-    with pytest.warns(UserWarning, match="step 15, and the run is at 16"):
-        tracker.synthesize(0.1)
+
+
+def test_a_tracker_synthesizes_at_its_own_step_and_not_at_the_last_snapshot(tmp_path):
+    live, gamma = torch.zeros(1), PowerFunction(0.1).gamma
+    tracker = PostHocEMA({"w": live}, tmp_path, sigma_rels=(0.05, 0.1), snapshot_every=100, update_every=1)
+    for step in range(1, 200):
+        live.fill_(step)
+        tracker.update()
+    expected = sum(t * (t ** (gamma + 1) - (t - 1) ** (gamma + 1)) for t in range(1, 200)) / 199 ** (gamma + 1)
+    assert tracker.synthesize(0.1)["w"].item() == pytest.approx(expected, rel=1e-3)
 
 
 def test_float16_snapshots_keep_values_outside_its_range(tmp_path):
@@ -269,3 +276,14 @@ def test_a_schedules_plot_shows_its_decay_and_its_profile():
     decay, profile = plot.schedules(Constant(0.9), 50).axes
     assert decay.lines[0].get_ydata()[-1] == pytest.approx(0.1)
     assert list(profile.lines[0].get_ydata()) == pytest.approx([0.1 * 0.9 ** (50 - t) for t in range(2, 51)])
+
+
+def test_a_nan_enters_no_average_and_no_snapshot(tmp_path, kernel):
+    live = torch.ones(3)
+    tracker = PostHocEMA({"w": live}, tmp_path, snapshot_every=4)
+    with pytest.warns(UserWarning, match="'w'"):
+        for step in range(8):
+            live[1] = math.nan if step == 3 else 1
+            tracker.update()
+    close(tracker.synthesize(0.1, step=4), {"w": torch.ones(3)})
+    close(tracker.synthesize(0.1), {"w": torch.ones(3)})

@@ -12,7 +12,7 @@ import pytest
 
 from helpers import ROOT, python
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TORCHRUN = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
@@ -63,7 +63,10 @@ def test_docstring_examples(path):
 def test_a_notebook_runs_and_draws(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Tests run side by side, and idle threads spin.
-    notebook = nbclient.NotebookClient(nbformat.read(path, 4), timeout=300).execute()
+    notebook = nbformat.read(path, 4)
+    for cell in notebook.cells:  # A long training run is cut short.
+        cell.source = re.sub(r"^STEPS = \d+$", "STEPS = 120", cell.source, flags=re.MULTILINE)
+    nbclient.NotebookClient(notebook, timeout=300).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     assert not [output for output in outputs if "emapytree:" in output.get("text", "")]

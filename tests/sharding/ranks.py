@@ -308,7 +308,7 @@ def check_engine(build, folder, **options):
     """Against the float64 average of the weights that the engine itself gathers, and against a run with no average."""
     run, bare, reference = build(), build(), Reference(0.7)
     ema = EMAPytree(run.model, schedule=0.7, **options)
-    ema.attach(run.optimizer)
+    handle = ema.attach(run.optimizer)
     plain, x = Awkward().to(run.compute_dtype), X.to(run.dtype)
     for _ in range(4):
         run.step()
@@ -336,6 +336,7 @@ def check_engine(build, folder, **options):
         resumed = EMAPytree(bare.model, schedule=0.7, **options)
         load(resumed)
         same(resumed, ema)
+    handle.remove()
     with contextlib.ExitStack() as stack:
         for collective in COLLECTIVES:
             stack.enter_context(mock.patch.object(dist, collective, side_effect=AssertionError(collective)))

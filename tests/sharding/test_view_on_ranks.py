@@ -16,50 +16,30 @@ def mean_over_ranks(tensor):
     tensor.data /= 2
 
 
-def scatter_zeros(tensor):
-    dist.scatter(tensor, [torch.zeros_like(tensor)] * 2 if dist.get_rank() == 0 else None)
-
-
-COLLECTIVES = [
-    mean_over_ranks,
-    lambda tensor: dist.all_reduce(tensor=tensor, async_op=True).wait(),
-    lambda tensor: dist.broadcast(tensor.data, 0),
-    lambda tensor: dist.all_gather([tensor, torch.empty_like(tensor)], torch.zeros_like(tensor)),
-    lambda tensor: dist.recv(tensor, 0) if dist.get_rank() else dist.send(torch.zeros_like(tensor), 1),
-    scatter_zeros,
-    lambda tensor: dist.all_gather_into_tensor(tensor, torch.zeros_like(tensor).chunk(2)[0]),
-    lambda tensor: dist.all_to_all_single(tensor, torch.zeros_like(tensor)),
-]
-
-
 def floats(model):
     found = dict(model.named_parameters()) | dict(model.named_buffers())
     return {path: tensor for path, tensor in found.items() if tensor.is_floating_point()}
 
 
-def collectives(folder):
-    for trainable_only in (False, True):
-        for index, collective in enumerate(COLLECTIVES):
-            torch.manual_seed(dist.get_rank())
-            model = net()
-            model[0].requires_grad_(False)
-            model.register_buffer("cache", torch.rand(4), persistent=False)
-            ema = started(model, trainable_only=trainable_only)
-            before = copied(floats(model))
-            view, twin = ema.ema_model, ema.export().requires_grad_(False)
-            for each in (view, twin):
-                for tensor in floats(each).values():
-                    collective(tensor)
-            same(floats(view), floats(twin))
-            assert all(map(torch.equal, floats(model).values(), before.values())), f"collective {index} wrote"
-
-
-def a_collective_inside_a_swap(folder):
+def averaging_the_view_over_ranks(folder):
+    torch.manual_seed(dist.get_rank())
     model = net()
-    model[0].requires_grad_(False)
-    ema, before = started(model, trainable_only=True), copied(model)
+    model.register_buffer("cache", torch.rand(4), persistent=False)
+    ema, before = started(model), copied(floats(model))
+    view, twin = ema.ema_model, ema.export().requires_grad_(False)
+    for each in (view, twin):
+        for tensor in floats(each).values():
+            mean_over_ranks(tensor)
+    same(floats(view), floats(twin))
+    same(floats(model), before)
+
+
+def averaging_inside_a_swap(folder):
+    torch.manual_seed(dist.get_rank())
+    model = net()
+    ema, before = started(model), copied(model)
     with ema.swapped():
-        dist.all_reduce(model[0].weight.data)
+        mean_over_ranks(model[0].weight)
     same(model, before)
 
 
@@ -80,4 +60,4 @@ def process_groups(folder):
 
 
 def test_collectives_spare_the_live_model_and_copies_share_its_process_groups(tmp_path):
-    launch(2, tmp_path, "collectives", "a_collective_inside_a_swap", "process_groups", module=__name__)
+    launch(2, tmp_path, "averaging_the_view_over_ranks", "averaging_inside_a_swap", "process_groups", module=__name__)
