@@ -108,7 +108,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
 
         Steps that `GradScaler` skips and those of gradient accumulation do not count. Attach after
         `accelerator.prepare()` or `deepspeed.initialize()`. The updates end when the average is dropped. With several
-        optimizers, the steps of each count. With a fused optimizer under a `GradScaler`, each step waits for the device.
+        optimizers, the steps of each count. Under a `GradScaler`, a fused optimizer makes it wait for the device.
 
         Examples:
             >>> from emapytree import EMAPytree
