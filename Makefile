@@ -6,10 +6,14 @@ VERSIONS := tests/integrations/versions
 # $(call tests,swap plan) gives the files test_swap.py and test_plan.py, whichever folders they are in.
 tests = $(foreach name,$(1),$(or $(wildcard tests/*/test_$(name).py),$(error There is no test_$(name).py)))
 
-.PHONY: test test-quick test-integrations test-versions test-simulated test-cuda test-oldest demo bench gpu lint docs notebooks
+.PHONY: test test-slow test-quick test-integrations test-versions test-simulated test-cuda test-oldest demo bench gpu lint docs notebooks
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m "not slow" $(ARGS)
+
+# Several ranks, and the notebooks.
+test-slow: .venv/dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 # The core, the view, and what earlier releases saved.
 test-quick: .venv/dev
@@ -41,7 +45,7 @@ test-cuda: .venv/dev
 
 CORE := numbers schedules ema tree plan swap checkpoint properties
 VIEW := view view_boundary view_buffers view_closures view_as_a_copy export
-FILES := reader series average extract results command_line snapshot_folders
+FILES := trust snapshot_folders
 EXTRAS := jax functional posthoc
 OLDEST := $(call tests,$(CORE) $(VIEW) $(FILES) $(EXTRAS) dtensor guard kernels overlap torch_private)
 

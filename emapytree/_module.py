@@ -457,6 +457,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
         """Every move and cast comes through here. The average follows a move and `share_memory()`, but no cast."""
         self._take_in()
         self._drop_plan()
+        self._stillness = None  # Its checksums are on the device.
         for device in {slot.tensors[0].device for slot in self._store.slots}:
             sample = fn(torch.empty(1, device=device))  # The function may also cast, so it is only tried on this.
             if sample.device != device and self._store.device is None:

@@ -27,7 +27,7 @@ jobs:
           # PyPI's torch for Linux is a CUDA build of several gigabytes.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 
-  # The same tests as `make test`, without make.
+  # The tests of `make test` and `make test-slow`, without make.
   other-systems:
     strategy:
       fail-fast: false

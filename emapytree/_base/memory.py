@@ -125,10 +125,6 @@ def identity(tensor: Tensor) -> Hashable:
     return start(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-def same_storage(first: Tensor, second: Tensor) -> bool:
-    return is_dense(first) and is_dense(second) and storage_id(first) == storage_id(second)
-
-
 class _Span(NamedTuple):
     """The bytes from a tensor's first element to its last. Spans sort by their addresses."""
 

@@ -59,6 +59,7 @@ def test_docstring_examples(path):
     assert result.attempted and not result.failed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")

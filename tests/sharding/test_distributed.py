@@ -5,6 +5,8 @@ import pytest
 import ranks
 from ranks import launch
 
+pytestmark = pytest.mark.slow
+
 DTENSORS = ["fsdp", "offload_and_overlap", "tensor_parallel", "sharded_teacher", "full_state_into_shards"]
 
 

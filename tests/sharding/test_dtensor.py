@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -14,6 +15,8 @@ from emapytree import EMAPytree
 
 from helpers import Reference, close, same
 from ranks import full, fully_shard, launch, sharded
+
+pytestmark = pytest.mark.slow
 
 
 def fsdp_over_tensor_parallel():

@@ -1,5 +1,6 @@
 """The view on two real gloo ranks. Each check runs in both processes."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -9,6 +10,8 @@ from emapytree import compat
 from helpers import copied, net, same, shift, started
 from layers import X
 from ranks import launch
+
+pytestmark = pytest.mark.slow
 
 
 def mean_over_ranks(tensor):

@@ -58,9 +58,9 @@ def test_pinned_leaves_are_written_only_once_their_uploads_have_ended(machine, w
     assert not machine.faults
 
 
-def test_a_swap_of_leaves_on_the_device_does_not_wait_for_it(machine):
+def test_a_swap_of_leaves_on_the_device_waits_only_to_hear_of_nans(machine):
     ema = started({"w": torch.zeros(4, device="cuda"), "on the host": torch.zeros(4)})
     machine.waits = 0
     with ema.swapped():
         pass
-    assert not machine.waits
+    assert machine.waits == 1
