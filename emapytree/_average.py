@@ -132,6 +132,9 @@ class Average:
         counts = self._counts()
         tick = counts.tick(step, self.update_after_step)
         rates = self._rates(counts, tick, decay)
+        if not counts.initted and self.on_nonfinite == "skip" and plan.walk().modules:
+            self._refuse_if_not_raw(plan, "update")
+            plan.take_masks()  # The model may have been loaded since the average was built.
         self._move(plan, rates, counts.after_update(step, tick, rates[0]))
 
     def _rates(self, counts: Counts, tick: Tick, decay: float | None) -> list[float]:
@@ -425,7 +428,8 @@ class Average:
             warn(
                 f"{name(plan.paths[place])} had a NaN or a new infinity, which the average has left out, as it will "
                 f"any other. It cannot leave out the huge finite values of a run that blows up, so if training has "
-                f"diverged, resume from an earlier checkpoint. To stop at the first NaN, pass on_nonfinite='raise'."
+                f"diverged, resume from an earlier checkpoint. To stop at the first NaN, pass on_nonfinite='raise'. "
+                f"A mask that changes needs the rule 'copy'."
             )
 
     def _warn_of_resolution(self, rate: float, tick: Tick, decay: float | None) -> None:

@@ -53,7 +53,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
     _fixed: Mapping[str, str] = {
         **dict.fromkeys(["rules", "trainable_only", "dtype"], _NEW_AVERAGE),
         "device": "Call ema.to(device), or pass it to a new average.",
-        "pytree": "Call update(tree).",
+        **dict.fromkeys(["pytree", "model", "online_model"], "Call update(tree)."),
     }
 
     def _start(self, *state: Any) -> None:

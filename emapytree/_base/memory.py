@@ -60,7 +60,7 @@ def side_by_side(tensors: list[Tensor]) -> list[Tensor]:
     start = 0
     for tensor in tensors:
         storage = block[start : start + tensor.nbytes]
-        copies.append(tensor.new_empty(0).set_(storage, 0, tensor.shape).copy_(tensor))
+        copies.append(tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride()).copy_(tensor))
         start += tensor.nbytes
     return copies
 

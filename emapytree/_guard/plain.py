@@ -80,7 +80,7 @@ class Probe:
 def _equals_only_itself(value: Any) -> bool:
     """Whether `==` with any other object is false or an error, as it is for a tensor of several elements."""
     if type(value) in (Tensor, nn.Parameter):
-        return value.numel() > 1
+        return bool(value.numel() > 1)
     return value is None or (isinstance(value, nn.Module) and type(value).__eq__ is object.__eq__)
 
 

@@ -40,6 +40,7 @@ class BuiltView(View):
         self._buffers = Buffers()
         self._refusals: list[Before] = []
         self._altered: set[str] = set()  # The paths that are copies whatever their dtype and device.
+        self._shares_statistics = False
         # What `follow` has seen of the live tree, by path.
         self._shared: dict[str, Any] = {}  # The leaves that have no average.
         self._made_from: dict[str, Any] = {}  # Each tensor's live dtype and source.
@@ -55,7 +56,8 @@ class BuiltView(View):
             self._build_containers(live(), self._own.leaves)
             self._look()
         has_changed = self._attributes.have_changed() or (self._buffers and self._buffers.have_changed())
-        if has_changed and not torch.compiler.is_compiling():  # torch.export would take the copying for the model's.
+        may_be_old = has_changed or self._shares_statistics  # torch does not count BatchNorm's writes.
+        if may_be_old and not torch.compiler.is_compiling():  # torch.export would take the copying for the model's.
             self._refresh()
         return self.tree
 
@@ -194,7 +196,9 @@ class BuiltView(View):
     def _copy(self, live: Walk) -> None:
         """Copy the live tree anew. The outermost modules stay the same objects, in the same modes."""
         store = self._store
-        self._altered = modes.self_altered_paths(live) | modes.statistics_among(store.shared, live)
+        statistics = modes.statistics_among(store.shared, live)
+        self._shares_statistics = bool(statistics)
+        self._altered = modes.self_altered_paths(live) | statistics
         self._altered |= {path for path in store.by_path if _cannot_be_viewed(live.leaves[path])}
         self._made_from = {}
         self._copies = {}

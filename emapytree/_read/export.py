@@ -185,7 +185,8 @@ def _adapted(walk: Walk, store: Store) -> Store:
     if gone := [slot.paths[0] for slot in store.slots if slot.rule == "average" and slot not in with_a_place]:
         raise ValueError(
             f"{names(gone)} have left the model, as after merge_and_unload(), so an export would lack their averages. "
-            f"Load ema.weights() into a model built as this one was. If they are meant to go, call ema.adapt() first."
+            f"Load ema.weights() with strict=False into a model built as this one was, and merge that. If layers "
+            f"were removed on purpose, call ema.adapt() first."
         )
     new = fitting.fitted(store, walk)
     averaged = [path for path, slot in new.by_path.items() if slot.rule == "average"]

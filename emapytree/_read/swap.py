@@ -230,7 +230,8 @@ def refuse_checkpoint_inside(walk: Walk) -> None:
         raise RuntimeError(
             "Cannot take a checkpoint of the average inside swapped(): the model holds the average there, so the "
             "checkpoint would lack the raw weights, and a resume would train on from the average. Take it after the "
-            "`with` block. To write the average alone, ema.weights() and ema.save() work inside."
+            "`with` block, and do not resume from any part that has already been written, as by Accelerate's "
+            "save_state(). To write the average alone, ema.weights() and ema.save() work inside."
         )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base.errors import name
 from .._guard import Guard
 from .._kernels import Pair, Pass
 from .._read import modes
@@ -117,6 +118,16 @@ class Plan:
         self._work_is_bound = True
         return self._work
 
+    @torch.inference_mode()
+    def take_masks(self) -> None:
+        """Give the buffers' averages the infinities that the buffers have, so that a pass does not find them new."""
+        for slot, leaf, source in zip(self._slots, self._leaves, self._sources()):
+            if type(leaf) is Tensor and slot.rule == "average" and source.element_size() > 1:
+                for average in (*slot.tensors, self.mirrors.get(slot)):
+                    if average is not None:
+                        live = source.to(average)
+                        average.copy_(live.where(live.isinf(), average))
+
     def _sources(self) -> list[Tensor]:
         return leaves.as_tensors(self.paths, self._leaves)
 
@@ -160,7 +171,7 @@ class Plan:
         place = self.work().find_nonfinite()
         if not sharding.any_rank(place is not None, self._process_groups):
             return None
-        return "another rank's part of the tree" if place is None else repr(self.paths[place])
+        return "another rank's part of the tree" if place is None else name(self.paths[place])
 
     @cached_property
     def _process_groups(self) -> list[sharding.Group]:

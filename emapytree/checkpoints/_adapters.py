@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import statistics
+from pathlib import PureWindowsPath
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ._models import Model
 
 METADATA = "lora_adapter_metadata"  # Where diffusers keeps an adapter's config, in the file's header.
 # These scale an adapter or change its meaning, without changing a shape.
-_SETTINGS = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora")
+_SETTINGS = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "projection_prng_key")
 # The factors that start at random. Their cosine stays near 1 within a run, and is near 0 between two seeds.
 _RANDOM_FACTOR = re.compile(r"(lora\w*|adapter)[._](a|down)\b|lora_embedding_b|hada_w1|lokr_w", re.IGNORECASE)
 _LEAST_COSINE = 0.5
@@ -53,6 +54,8 @@ def _scales(model: Model) -> dict[str, Any]:
     scales = {}
     if model.like and (config := _folders.read_json(model.like.parent / "adapter_config.json")):
         scales = {setting: config.get(setting) or None for setting in _SETTINGS}
+        if base := config.get("base_model_name_or_path"):  # The same model may lie in another place after a resume.
+            scales["The base model"] = PureWindowsPath(base).name
     for setting, value in json.loads(model.metadata.get(METADATA, "{}")).items():
         if _entries.last_key(setting) in _SETTINGS:
             scales[setting] = value or None

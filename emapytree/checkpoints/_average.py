@@ -1,5 +1,6 @@
 """`average`: the weighted mean of saved checkpoints."""
 
+import json
 import math
 import numbers
 import os
@@ -14,7 +15,7 @@ from tqdm import tqdm
 from .. import schedules
 from .._base import arguments
 from .._base.errors import names, warn
-from . import _adapters, _entries, _formats, _keeping, _matching, _models, _numbering, _side_files, _tensors
+from . import _adapters, _entries, _folders, _formats, _keeping, _matching, _models, _numbering, _side_files, _tensors
 from ._entries import Source
 from ._mean import Mean
 from ._models import Model
@@ -126,7 +127,7 @@ def run(
         models = []
         for index, (source, path) in enumerate(zip(sources, paths)):
             is_kept = keep_layout and index == len(sources) - 1
-            models.append(_models.load(source, str(path or f"sources[{index}]"), key, reader, exact=is_kept))
+            models.append(_models.load(source, str(path or f"sources[{index}]"), key, reader, keep_layout, is_kept))
             if raw:
                 models[-1].take_raw_weights(source, reader)
             elif not keep_layout:
@@ -135,6 +136,7 @@ def run(
         if keep_layout:
             _keeping.check(models[-1], output)
         _check_whole(models, key, keep_layout, trusted)
+        _check_labels(models)
         _adapters.check(models, columns, shares)
         _matching.check_distinct(models, columns, shares, strictly=distinct)
         total = sum(_tensors.nbytes(column[-1]) for name, column in columns.items() if "_extra_state" not in name)
@@ -152,7 +154,7 @@ def run(
     last = models[-1]
     report = [f"Did not average {names(others)}."] if (others := last.networks + last.averages) else []
     if output and not output.is_file and not keep_layout:
-        report += _side_files.report(last.like)
+        report += _side_files.report(last.like, last.folders)
     return result, " ".join(report)
 
 
@@ -205,6 +207,16 @@ def _check_whole(models: list[Model], key: str | None, keep_layout: bool, truste
                 f"on its own, as with key={_entries.join(key or '', own)!r} (--key), or pass keep_layout=True "
                 f"(--keep-layout)."
             )
+
+
+def _check_labels(models: list[Model]) -> None:
+    """Classifiers that number their classes differently have the same shapes, but rows of other meanings."""
+    seen: dict[str, str] = {}
+    for model in models:
+        if model.like and (labels := _folders.read_json(model.like.parent / "config.json").get("id2label")):
+            seen.setdefault(json.dumps(labels, sort_keys=True), model.label)
+    if len(seen) > 1:
+        raise ValueError(f"{names(seen.values())} differ in id2label. Average only models with the same classes.")
 
 
 def _detached(source: Any) -> Any:

@@ -104,6 +104,14 @@ def members(folder: Path) -> dict[str, Path]:
     return found | {path.name: path for path in subfolders}
 
 
+def model_beside_average(folder: Path) -> Path | None:
+    """The weights under a usual name, or else a file such as model.pt that lies beside one such as ema.pt."""
+    files = {name: path for name, path in members(folder).items() if path.is_file()}
+    named = [path for name, path in files.items() if name in _entries.MODEL_KEYS]
+    has_pair = len(named) == 1 and any(map(_entries.names_an_average, files))
+    return usual_weights(folder) or (named[0] if has_pair else None)
+
+
 def registered(folder: Path) -> dict[str, Path]:
     """What Accelerate saves beside the first model, under names that say nothing of what it is."""
     return {path.stem: path for path in visible(folder) if _REGISTERED.fullmatch(path.name)}
@@ -132,7 +140,7 @@ def weights(folder: Path) -> Path:
     if not found:
         held = names(path.name for path in paths) or "nothing"
         raise ValueError(
-            f"{folder} holds {held}, and nothing that is named as weights. Pass the checkpoints themselves."
+            f"{folder} holds {held}, and nothing that is named as weights. Leave it out, or pass the checkpoints in it."
         )
     raise ValueError(
         f"{folder} is not the folder of one model: it holds {names(sorted(found, key=_entries.names_an_average))}. "

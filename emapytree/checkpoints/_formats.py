@@ -1,5 +1,6 @@
 """Writing a result in each format. `_output` decides where it goes, and when it appears."""
 
+import codecs
 import functools
 import json
 import shutil
@@ -78,7 +79,7 @@ def _code(dtype: torch.dtype) -> str | None:
 
 def model_folder(tensors: State, metadata: Mapping[str, str], like: Path | None) -> Plan:
     """A folder for `from_pretrained`. It is cut into shards as the weights `like` are, and has their side files."""
-    plan = copies(_side_files.needed(like), like.parent) if like else {}
+    plan = copies(_side_files.needed(like), like.parent, _copy_without_bom) if like else {}
     stem = like.name.partition(".")[0] if like and like.is_file() else "model"
     if stem.startswith("pytorch_model"):
         stem = "model"
@@ -95,8 +96,16 @@ def model_folder(tensors: State, metadata: Mapping[str, str], like: Path | None)
     return plan | {Path(name): writer({key: tensors[key] for key in keys}, metadata) for name, keys in shards.items()}
 
 
-def copies(sources: set[Path], folder: Path) -> Plan:
-    return {path.relative_to(folder): functools.partial(shutil.copyfile, path) for path in sources}
+def copies(sources: set[Path], folder: Path, copy: Callable[[Path, Path], object] = shutil.copyfile) -> Plan:
+    return {path.relative_to(folder): functools.partial(copy, path) for path in sources}
+
+
+def _copy_without_bom(source: Path, target: Path) -> None:
+    """transformers refuses a config that starts with one."""
+    if source.suffix == ".json":
+        target.write_bytes(source.read_bytes().removeprefix(codecs.BOM_UTF8))
+    else:
+        shutil.copyfile(source, target)
 
 
 def as_saved(weights: dict[str, Any], saved: Any, like: Path) -> dict[str, Any]:

@@ -55,11 +55,11 @@ class Model:
         self.weights = _entries.with_versions(raw, self.weights)
 
 
-def load(source: Source, label: str, key: str | None, reader: Reader, exact: bool = False) -> Model:
+def load(source: Source, label: str, key: str | None, reader: Reader, keep_layout: bool, exact: bool) -> Model:
     """`exact` is for `Reader.load`."""
     path = _entries.path_of(source)
     if path is None:
-        return _in_checkpoint(label, source, key, {})
+        return _in_checkpoint(label, source, key, {}, keep_layout)
     _folders.check_not_snapshots(path)
     file, inner_key, folders = _in_folder(path, key)
     checkpoint = reader.load(file, exact=exact)
@@ -67,10 +67,10 @@ def load(source: Source, label: str, key: str | None, reader: Reader, exact: boo
     # model.pt or ema.pt may have an entry of the same name, which is then meant too.
     if key and _entries.descend(state, key):
         inner_key = key
-    model = _in_checkpoint(label, checkpoint, inner_key, reader.metadata(file))
+    model = _in_checkpoint(label, checkpoint, inner_key, reader.metadata(file), keep_layout)
     model.source, model.file, model.folders = path, file, folders
     is_ours = bool(_layouts.recognise(state, [_layouts.own]))
-    usual = _folders.usual_weights(file.parent)
+    usual = _folders.model_beside_average(file.parent)
     if usual in (None, file):
         # The config beside a file that was given does not describe it if it is one of many.
         model.like = file if file != path or _folders.is_usual(file) or _folders.is_index(file) else None
@@ -123,12 +123,18 @@ def _holds_a_network(path: Path, trusted: bool) -> bool:
     return any(_is_network(entry, group) and not _is_average(entry, group) for entry, group in groups.items())
 
 
-def _in_checkpoint(label: str, checkpoint: Any, key: str | None, metadata: dict[str, str]) -> Model:
+def _in_checkpoint(label: str, checkpoint: Any, key: str | None, metadata: dict[str, str], keep_layout: bool) -> Model:
     with _entries.naming(label):
         state = _entries.checked_state(checkpoint)
     groups = _entries.groups(state)
+    if any("_packed_params" in entry for entry in groups):
+        raise ValueError(f"{label} has packed quantized weights, which have no mean. Average before you quantize.")
     entry = _model_entry(label, groups) if key is None else key
     found = _entries.descend(state, entry) if entry else (state, {})
+    if key and found and not keep_layout and _is_another_librarys_average(found[0]):
+        with _entries.naming(label):
+            named, _ = _names.from_file(_search.choose(state, key, (), accept_plain=False))
+        return Model(label, checkpoint, entry, named, [], [], {}, by_key=True, metadata=metadata)
     if found is None or not _entries.weights_in(found[0]):
         choices = names(filter(None, _entries.likeliest_first(groups)))
         remedy = f"Choose from {choices}." if choices else "Leave key out, or name a file or a subfolder."
@@ -146,6 +152,11 @@ def _in_checkpoint(label: str, checkpoint: Any, key: str | None, metadata: dict[
     raw = _search.raw_beside(average, _entries.last_key(entry), holder) if _is_average(entry, chosen) else {}
     weights = _weights(label, chosen, metadata)
     return Model(label, checkpoint, entry, weights, networks, averages, raw, key is not None, metadata=metadata)
+
+
+def _is_another_librarys_average(state: State) -> bool:
+    """Such a state has counters and maybe the raw model too, or no names, so that no model could load its mean."""
+    return any(not found.layout.startswith("emapytree") for found in _layouts.recognise(state, _layouts.WHOLE))
 
 
 def _weights(label: str, state: State, metadata: dict[str, str]) -> State:

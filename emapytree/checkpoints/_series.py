@@ -48,6 +48,9 @@ class Series:
         if last is None and not needs_order and (not self._run or _numbering.count_forms(paths) == 1):
             if weights is not None and len(weights) == len(paths):
                 self._check_not_from_a_shell(paths)
+            elif weights is None and _may_be_from_a_shell(paths):  # The newest still gives the configs and counters.
+                ranks = _numbering.ranks(paths) or self._recorded_ranks(paths)
+                paths = _by_rank(paths, ranks) if ranks else paths
             return paths, weights
         chosen = self._sorted(paths)[-last:] if last else self._sorted(paths)
         if weights is not None and len(weights) == len(paths):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -25,8 +25,8 @@ _CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py", "processing
 _SUBFOLDERS = ("tokenizer", "*_tokenizer", "additional_chat_templates")
 # A config may record the run too. What a setting such as train_file or log_dir names is not for the loader.
 _OF_THE_RUN = re.compile(
-    r"(^|_)(train(ing)?|val(id|idation)?|eval|test|data(set)?|predictions?|log(ging)?|output|name_or|id2label)"
-    r"(_(files?|path|dir))?$"
+    r"(^|_)(train(ing)?|val(id|idation)?|dev|eval|test|data(set)?|corpus|manifest|predictions?|results?|metrics?|scores?"
+    r"|log(s|ging)?|output|name_or|id2label)($|_(?!.*(stats|norm)))"
 )
 _CLASS = re.compile(r"\.[A-Z]\w*$")
 _RELATIVE_IMPORT = re.compile(r"^[ \t]*from \.([\w.]*) import (.*)", re.MULTILINE)
@@ -50,15 +50,19 @@ def needed(weights: Path) -> set[Path]:
     return {path for path in found if path.is_file()}
 
 
-def report(weights: Path | None) -> list[str]:
-    """A sentence that names what lies beside these weights and is not copied, if there is any."""
+def report(weights: Path | None, outer_folders: Iterable[Path] = ()) -> list[str]:
+    """Sentences that name what is copied from beside these weights, and what is not, there and on the way to them."""
     if weights is None:
         return []
-    folder = weights.parent
-    taken = {weights, *needed(weights), *(_folders.shards(weights) if _folders.is_index(weights) else ())}
-    taken_names = {path.relative_to(folder).parts[0] for path in taken}
-    left = [repr(path.name) for path in _folders.visible(folder) if path.name not in taken_names]
-    return [f"Left behind in {folder}: {', '.join(left)}."] if left else []
+    copied = needed(weights)
+    listed = ", ".join(sorted(repr(path.relative_to(weights.parent).as_posix()) for path in copied))
+    sentences = [f"Copied {listed}."] if copied else []
+    taken = {weights, *copied, *(_folders.shards(weights) if _folders.is_index(weights) else ())}
+    taken |= {parent for path in taken for parent in path.parents}
+    for folder in dict.fromkeys([*outer_folders, weights.parent]):
+        if left := [repr(path.name) for path in _folders.visible(folder) if path not in taken]:
+            sentences.append(f"Left behind in {folder}: {', '.join(left)}.")
+    return sentences
 
 
 def _matches(path: Path, *patterns: str) -> bool:

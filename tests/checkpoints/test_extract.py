@@ -545,6 +545,7 @@ def test_a_tie_that_saving_has_copied_gets_the_average():
 def test_our_own_average_draws_the_warning_of_lag_that_it_gave_in_training(schedule, decay, lags):
     ema = EMAPytree(nn.Linear(2, 2), schedule=schedule)
     for _ in range(50):
+        shift(ema.pytree)
         ema.update(decay=decay)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

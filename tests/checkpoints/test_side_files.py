@@ -54,6 +54,7 @@ def checkpoints(folder, files):
 def test_nothing_private_is_copied_and_what_stays_is_named(tmp_path, command, capsys):
     config = {"train_file": "data/train.json", "data": {"test": "predictions.csv"}, "card": "README.md"}
     config |= {"id2label": {"0": "data"}, "source": "train.txt", "outside": "../a/notes.txt", "secrets": ".env"}
+    config |= {"train_csv": "predictions.csv", "results_file": "all_results.json", "corpus": "notes.txt"}
     folders = checkpoints(
         tmp_path, {"config.json": config, "vocab.json": {"notes.txt": 0}} | dict.fromkeys(PRIVATE, "{}")
     )
@@ -95,6 +96,7 @@ def test_the_files_that_a_config_names_are_copied(tmp_path, command, encoding):
     sources = folders if command == "average" else folders[1:]
     assert main([command, *map(str, sources), "-o", str(tmp_path / "out")]) == 0
     assert files_in(tmp_path / "out") == {*needed, *shared, "model.safetensors"}
+    assert json.loads((tmp_path / "out" / "config.json").read_text("utf-8")) == needed["config.json"]
     same(load_file(tmp_path / "out" / shared[0]), {"mean": torch.ones(3)})
     save_file({"mean": torch.zeros(3)}, folders[0] / shared[1])
     with pytest.raises(ValueError, match="'2_Dense' beside"):

@@ -1,5 +1,6 @@
 """`average` gives a whole, working model, or writes nothing."""
 
+import json
 import math
 
 import pytest
@@ -11,7 +12,8 @@ from test_average import exact, states, written
 from test_huggingface import gpt
 from torch import nn
 
-from emapytree.checkpoints import average
+from emapytree.__main__ import main
+from emapytree.checkpoints import average, extract
 
 from helpers import close, copied, net, run, same, shift, started
 
@@ -175,3 +177,54 @@ def test_a_mean_of_our_own_states_gets_the_frozen_weights_of_their_model():
         sources.append({"model": copied(model), "ema": copied(ema)})
         expected.append(copied(ema.weights()))
     close(average(sources, key="ema"), exact(expected))
+
+
+def test_the_newest_of_an_equal_mean_gives_the_counters_and_the_layout(tmp_path):
+    (tmp_path / "run").mkdir()
+    for step in (8, 9, 10):
+        torch.save({"model": net().state_dict(), "step": step}, tmp_path / "run" / f"ckpt_{step}.pt")
+    by_a_shell = sorted(map(str, (tmp_path / "run").iterdir()))
+    for sources in ([str(tmp_path / "run")], [str(tmp_path / "run" / "ckpt_*.pt")], by_a_shell):
+        assert main(["average", *sources, "--keep-layout", "--overwrite", "-o", str(tmp_path / "mean.pt")]) == 0
+        assert torch.load(tmp_path / "mean.pt")["step"] == 10
+
+
+@pytest.mark.parametrize("key", [None, "ema", "ema.pt"])
+def test_a_file_of_averaged_parameters_gets_the_buffers_of_the_model_beside_it(tmp_path, key):
+    model, averaged = net(), dict(net().requires_grad_(False).named_parameters())
+    model[1].running_mean.normal_()
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    torch.save(averaged, tmp_path / "ema.pt")
+    same(extract(tmp_path, key=key), model.state_dict() | averaged)
+    same(average([tmp_path], key=key or "ema"), model.state_dict() | averaged)
+
+
+@pytest.mark.parametrize("library", ["ema-pytorch", "torch-ema"])
+def test_the_mean_of_another_librarys_averages_is_a_model(library):
+    sources, expected = [], []
+    for model, averaged in ((net(), net()), (net(), net())):
+        kept = {"initted": torch.tensor(True), "step": torch.tensor(500)}
+        kept |= {f"ema_model.{key}": value for key, value in averaged.state_dict().items()}
+        if library == "torch-ema":
+            kept = {"decay": 0.9, "num_updates": 500, "shadow_params": [each.data for each in averaged.parameters()]}
+        sources.append({"model": model.state_dict(), "ema": kept})
+        expected.append(averaged.state_dict())
+    close(average(sources, key="ema"), exact(expected), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("file", "setting", "values", "cause"),
+    [
+        ("config.json", "id2label", [{"0": "cat", "1": "dog"}, {"0": "dog", "1": "cat"}], "id2label"),
+        ("adapter_config.json", "base_model_name_or_path", ["org/base", "org/instruct"], "base model"),
+        ("adapter_config.json", "projection_prng_key", [1, 2], "projection_prng_key"),
+    ],
+)
+def test_models_whose_configs_show_them_unrelated_are_refused(tmp_path, file, setting, values, cause):
+    folders = [tmp_path / "a", tmp_path / "b"]
+    for folder, value in zip(folders, values):
+        folder.mkdir()
+        save_file(net().state_dict(), folder / "model.safetensors")
+        (folder / file).write_text(json.dumps({setting: value}))
+    with pytest.raises(ValueError, match=cause):
+        average(folders)

@@ -220,3 +220,15 @@ def test_load_says_what_it_was_given(tmp_path, monkeypatch):
     monkeypatch.setattr(type(tmp_path), "open", forbidden)
     with pytest.raises(PermissionError, match=r"ema\.pt"):
         ema.load(tmp_path / "ema.pt")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("has_view", [False, True])
+def test_a_mask_that_is_loaded_before_the_first_update_is_no_fault(kernel, dtype, has_view):
+    model = nn.Linear(2, 2).to(dtype)
+    model.register_buffer("mask", torch.zeros(3, dtype=dtype))
+    ema = EMAPytree(model, schedule=0.5)
+    view = ema.ema_model if has_view else None
+    model.mask[0] = -torch.inf
+    run(ema, 3)
+    assert ema.weights()["mask"][0] == (view or ema.ema_model).mask[0] == -torch.inf

@@ -7,6 +7,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from accelerate.state import AcceleratorState
 from torch import nn
 from torch._dynamo.testing import CompileCounter
@@ -245,3 +246,14 @@ def test_a_frozen_encoder_that_is_shared_is_not_copied_and_compiles():
     torch.testing.assert_close(found, expected)
     weights = (each.encoder.layers[0].linear1.weight for each in (model, ema.ema_model))
     assert len({weight.data_ptr() for weight in weights}) == 1
+
+
+def test_a_teacher_gives_hidden_states_after_its_student_has_installed_the_hooks_for_them():
+    config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=2, n_head=2)
+    ema, ids = started(transformers.GPT2Model(config)), torch.arange(4)[None]
+    ema(ids)
+    ema.pytree(ids, output_hidden_states=True)
+    ema.update()
+    states = ema(ids, output_hidden_states=True).hidden_states
+    assert len(states) == 3
+    torch.testing.assert_close(states, ema.export()(ids, output_hidden_states=True).hidden_states)

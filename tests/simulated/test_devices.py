@@ -86,7 +86,7 @@ def test_a_model_may_span_gpus_that_are_not_the_current_one(machine, kernel, dev
 
 
 def freed_on_another_stream():
-    ema, other = started(net().cuda(), overlap=True), torch.cuda.Stream()
+    ema, other = started(net().cuda(), overlap=True, on_nonfinite="propagate"), torch.cuda.Stream()
     run(ema, 1)
     other.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(other):
