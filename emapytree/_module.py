@@ -53,7 +53,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
     _fixed: Mapping[str, str] = {
         **dict.fromkeys(["rules", "trainable_only", "dtype"], _NEW_AVERAGE),
         "device": "Call ema.to(device), or pass it to a new average.",
-        "pytree": "Call update(tree).",
+        **dict.fromkeys(["pytree", "model", "online_model"], "Call update(tree)."),
     }
 
     def _start(self, *state: Any) -> None:
@@ -107,7 +107,8 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
         """Update after each real step of an optimizer, in place of the loop's call of `update()`.
 
         Steps that `GradScaler` skips and those of gradient accumulation do not count. Attach after
-        `accelerator.prepare()` or `deepspeed.initialize()`. The updates end when the average is dropped.
+        `accelerator.prepare()` or `deepspeed.initialize()`. The updates end when the average is dropped. With several
+        optimizers, the steps of each count. Under a `GradScaler`, a fused optimizer makes it wait for the device.
 
         Examples:
             >>> from emapytree import EMAPytree
@@ -122,7 +123,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
             >>> handle.remove()
 
         Args:
-            optimizer: An optimizer, a wrapper of one such as Accelerate's, or a DeepSpeed engine.
+            optimizer: An optimizer, a wrapper of one such as Accelerate's or a Lookahead, or a DeepSpeed engine.
 
         Returns:
             A handle, whose `remove()` ends the updates. Attaching to the same optimizer again returns the same one.
@@ -456,6 +457,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
         """Every move and cast comes through here. The average follows a move and `share_memory()`, but no cast."""
         self._take_in()
         self._drop_plan()
+        self._stillness = None  # Its checksums are on the device.
         for device in {slot.tensors[0].device for slot in self._store.slots}:
             sample = fn(torch.empty(1, device=device))  # The function may also cast, so it is only tried on this.
             if sample.device != device and self._store.device is None:
