@@ -417,7 +417,8 @@ def test_a_lag_that_will_pass_is_not_mentioned_even_after_a_resume(kind, tmp_pat
     def run(name):
         return kind(tmp_path / name, kind.Callback(schedule=0.95), epochs=14)
 
-    assert not lag_warnings(whole := run("whole"))
+    whole = run("whole")
+    assert not lag_warnings(whole)
     run("resumed").fit(whole.checkpoint(30))
 
 
