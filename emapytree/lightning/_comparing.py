@@ -45,8 +45,8 @@ def keep_better(trainer: Any, callbacks: Sequence[Callback], is_scored: bool) ->
 
     `is_scored` says whether the last validation saw the final weights.
     """
-    logged: dict[str, float] = {key: float(x) for key, x in trainer.callback_metrics.items() if x.numel() == 1}
-    logged = trainer.strategy.broadcast(logged if is_scored else {})  # A metric may differ by rank.
+    own = {key: float(x) for key, x in trainer.callback_metrics.items() if x.numel() == 1}
+    logged: dict[str, float] = trainer.strategy.broadcast(own if is_scored else {})  # A metric may differ by rank.
     prefixes = ["", "raw/", *(f"{callback.name or 'ema'}/" for callback in callbacks)]
     monitors = []
     for watcher in [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]:
