@@ -80,6 +80,7 @@ docs: .venv/dev
 # Refresh the outputs that are stored in the notebooks.
 notebooks: .venv/dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+	$(BIN)/python notebooks/strip.py notebooks/*.ipynb
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

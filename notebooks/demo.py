@@ -70,8 +70,8 @@ def main(plot_path="demo.png"):
 
     print(f"\nOn {len(test_y)} held-out digits, after the run with a constant rate:")
     print(compare(evaluate, ema, by="loss"))
-    print(f"\nThe run with a cosine rate ends at a loss of {annealed[-1]['loss']:.4f}, but is only good near its end.")
-    print("The average gives about that quality at any step, with no need to know the run's length.")
+    print(f"\nThe run with a cosine rate ends at a loss of {annealed[-1]['loss']:.4f}.")
+    print("An average aims at such an annealed model's quality, at whichever step you stop.")
     print(f"\n{ema}\nThe curves are in {plot_path}")
 
 
