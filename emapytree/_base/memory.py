@@ -30,10 +30,15 @@ def checksums(tensors: Iterable[Tensor]) -> Tensor:
     """The sum of each tensor's bits. Unlike a sum of floats, it does not depend on the order or the threads."""
     sums = [torch.zeros((), dtype=torch.int64, device="cpu")]
     for tensor in tensors:
-        real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        integer = getattr(torch, f"int{8 * real.element_size()}")
-        sums.append(plain(real).resolve_neg().view(integer).sum(dtype=integer).long())
+        parts = [_bits(piece).sum(dtype=torch.int64) for (piece,) in pieces([plain(tensor)], 2**20)]
+        sums.append(sum(parts[1:], parts[0]))
     return torch.stack([each.to(sums[-1].device) for each in sums])
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """As integers of at most 32 bits, whose sum cannot overflow."""
+    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
+    return flat.view(getattr(torch, f"int{8 * min(flat.element_size(), 4)}"))
 
 
 # Small tensors side by side, which one operation can then take as a single flat tensor.

@@ -232,3 +232,13 @@ def test_a_mask_that_is_loaded_before_the_first_update_is_no_fault(kernel, dtype
     model.mask[0] = -torch.inf
     run(ema, 3)
     assert ema.weights()["mask"][0] == (view or ema.ema_model).mask[0] == -torch.inf
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_constant_weights_that_are_loaded_into_the_view_are_noticed_too(dtype):
+    model = nn.Linear(2, 2, bias=False).to(dtype)
+    nn.init.zeros_(model.weight)
+    ema = EMAPytree(model)
+    ema.ema_model.load_state_dict({"weight": torch.full((2, 2), 2.0)})
+    with pytest.raises(RuntimeError, match="step="):
+        ema.update()

@@ -35,6 +35,7 @@ LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 ON_THE_PUBLIC_API = ["huggingface", "lightning"]  # So that anyone can write the like for another framework.
 # The Lightning callback's own format. It lies outside its folder, because `extract` must read it without Lightning.
 LIGHTNING_FORMAT = PACKAGE / "checkpoints" / "_lightning.py"
+UNPICKLING = PACKAGE / "checkpoints" / "_unpickling.py"  # That format's reader shares the one rule of trust.
 
 
 def part_of(path):
@@ -71,7 +72,8 @@ def test_imports_point_down_and_make_no_cycle():
 )
 def test_a_callback_uses_the_public_api_alone(path):
     for target, name in imported(path):
-        if part_of(target) not in ON_THE_PUBLIC_API and name != "EMAPytree" and target != LIGHTNING_FORMAT:
+        is_own = part_of(target) in ON_THE_PUBLIC_API or target in (LIGHTNING_FORMAT, UNPICKLING)
+        if not is_own and name != "EMAPytree":
             parts = [part for part in target.relative_to(ROOT).with_suffix("").parts if part != "__init__"]
             assert not any(part.startswith("_") for part in parts), target
             assert name == parts[-1] or name in importlib.import_module(".".join(parts)).__all__

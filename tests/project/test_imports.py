@@ -22,5 +22,6 @@ def test_printing_an_average_imports_no_compiler():
 def test_the_package_loads_its_core_alone_and_the_rest_on_use():
     loaded, used = run_script("modules_of_the_core").splitlines()
     later = ("posthoc", "checkpoints", "integration", "compat", "migrate", "functional")
-    assert not [name for name in loaded.split() if name.startswith(tuple(f"emapytree.{part}" for part in later))]
+    early = {name for name in loaded.split() if name.startswith(tuple(f"emapytree.{part}" for part in later))}
+    assert early == {"emapytree.compat._unsaved"}  # That is only a name which old pickles look for.
     assert used == "True Callback"
