@@ -64,6 +64,7 @@ class Swap:
         self._backup = targets.copy_values()
         self._shared_backup: dict[str, Tensor] = {}  # By the first path.
         self._unsaved_buffers = _unsaved_buffers(targets.walk)
+        self._pruned = [(module, key, getattr(module, key)) for module, key in targets.pruned]
         self._unmerged = [layer for layer in targets.mergeable.values() if not getattr(layer, "merged", True)]
         self._modes_on_entry = modes.Modes(targets.walk, targets.reacting)
         self._modes_at_exit: modes.Modes | None = None
@@ -161,6 +162,9 @@ class Swap:
             # A cache that has grown stays, but a cast or a move is undone.
             if now is not buffer and leaves.is_inspectable(now) and (now.is_meta or is_cast_of(now, buffer)):
                 table[key] = buffer
+        for module, key, before in self._pruned if not lost else ():
+            if getattr(module, key) is not before:  # The next round of pruning ranks this, so it must be raw.
+                setattr(module, key, getattr(module, f"{key}_orig").detach() * getattr(module, f"{key}_mask"))
         torch.clear_autocast_cache()  # Its casts of the averaged weights would hide the training ones.
         return lost
 

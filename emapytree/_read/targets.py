@@ -11,9 +11,10 @@ from .._base import copies, memory, torch_private
 from .._base.errors import name, names
 from .._base.interrupts import despite_interrupts
 from .._guard import Guard
+from .._store.defaults import is_pruned
 from .._store.store import Slot, Store, group
 from .._tree import leaves, sharding
-from .._tree.walk import Walk
+from .._tree.walk import Walk, owner_prefix
 from . import modes
 
 
@@ -69,6 +70,14 @@ class Targets:
         """The shared paths that the model's own layers may write."""
         shared = self._store.shared
         return (modes.self_altered_paths(self.walk) & shared) | modes.statistics_among(shared, self.walk)
+
+    @cached_property
+    def pruned(self) -> list[tuple[Any, str]]:
+        """Each module with the name of a weight that torch's pruning computes at every forward."""
+        modules = dict(self.walk.modules)
+        found = [path for path in self.walk.leaves if is_pruned(path, self.walk.leaves)]
+        owned = [(modules.get(owner_prefix(path)), path.rpartition(".")[2].removesuffix("_orig")) for path in found]
+        return [(module, key) for module, key in owned if module is not None and key in vars(module)]
 
     @cached_property
     def mergeable(self) -> dict[str, Any]:

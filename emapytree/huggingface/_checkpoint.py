@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from ..integration import Callback, warn
 
 # The file of an average. That of one rank's experts has their role before its suffix.
 _AVERAGE = re.compile(r"ema(?:-(?P<name>[\w.-]+?))?(?:\.[a-z]+-\d+-of-\d+)?\.safetensors")
+_STAMP = "The last MiB of the model has the CRC-32"
 
 
 def file_name(callback: Callback) -> str:
@@ -54,8 +56,21 @@ def writing(trainer: Any, callbacks: Sequence[Callback], run_folder: str) -> Ite
                 is_own = file.name != file_name(callback)  # The rank that saves for the Trainer may lack these weights.
                 callback.ema.save(file, write=is_own or writes)
         yield
+    if writes and (folder / integration.AVERAGED_FILE).exists():
+        with (folder / integration.AVERAGED_FILE).open("a") as marker:
+            marker.write(_stamp(folder))
     if writes and folder.is_dir():
         _remove_if_unused(folder)
+
+
+def _stamp(folder: Path) -> str:
+    """A line that ties our files to the model beside them, by the end of its last file."""
+    weights = [file for file in folder.glob("*model*.safetensors") if not _AVERAGE.fullmatch(file.name)]
+    if not weights:
+        return ""
+    with max(weights).open("rb") as file:
+        file.seek(max(0, max(weights).stat().st_size - 2**20))
+        return f"{_STAMP} {zlib.crc32(file.read()):08x}.\n"
 
 
 def _remove_if_unused(folder: Path) -> None:
@@ -82,6 +97,13 @@ def check_names(callbacks: Sequence[Callback], folder: Path) -> None:
 
 def load_raw(trainer: Any, folder: Path) -> None:
     """Call once the Trainer has loaded this checkpoint."""
+    marker = folder / integration.AVERAGED_FILE
+    if marker.exists() and _STAMP in (text := marker.read_text()) and not text.endswith(_stamp(folder)):
+        raise ValueError(
+            f"The model in {folder} was written later than the average and the raw weights beside it, as by a run "
+            f"without the callback. To go on from that model, delete {integration.RAW_FILE}, "
+            f"{integration.AVERAGED_FILE} and ema*.safetensors there."
+        )
     if not has_engine(trainer):
         integration.load_raw(trainer.model, folder)
 

@@ -413,3 +413,19 @@ def test_a_run_whose_optimizer_never_steps_is_reported(tmp_path):
     ours = trainer(tmp_path, None, [callback()], max_steps=1)
     with mock.patch("accelerate.optimizer.AcceleratedOptimizer.step"), pytest.warns(UserWarning, match="never stepped"):
         ours.train()
+
+
+def test_files_that_an_earlier_run_left_in_a_checkpoint_are_not_resumed_from(tmp_path):
+    trainer(tmp_path, callbacks=[callback()]).train()
+    trainer(tmp_path, learning_rate=0.5).train()
+    with pytest.raises(ValueError, match="written later than the average"):
+        trainer(tmp_path, callbacks=[callback()]).train(str(tmp_path / "checkpoint-4"))
+
+
+def test_a_pause_says_when_it_cannot_give_the_raw_weights(tmp_path):
+    ours = trainer(tmp_path, callbacks=[ema := callback()], save_strategy="no")
+    ours.train()
+    ours.model.transformer.wte.weight.data[0].zero_()
+    edited = copied(ours.model)
+    with pytest.warns(UserWarning, match="changed after the run"):
+        same(raw_weights(ema), edited)

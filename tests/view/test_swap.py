@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from emapytree import EMAPytree
 
@@ -169,3 +170,12 @@ def test_a_layer_that_is_replaced_inside_is_reported_with_the_training_values(fr
     same(raised.value.weights, before)
     if not frozen:
         same(model, before)
+
+
+def test_the_weight_that_pruning_ranks_is_raw_again_after_a_forward_in_a_swap():
+    layer = prune.l1_unstructured(nn.Linear(3, 3), "weight", 0.3)
+    ema = started(layer)
+    run(ema, 2)
+    with ema.swapped():
+        layer(torch.ones(3))
+    assert torch.equal(layer.weight, layer.weight_orig * layer.weight_mask)
