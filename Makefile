@@ -11,7 +11,7 @@ tests = $(foreach name,$(1),$(or $(wildcard tests/*/test_$(name).py),$(error The
 test: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m "not slow" $(ARGS)
 
-# Several ranks, and the notebooks.
+# Several ranks, the manual's examples, the notebooks, and whatever else takes long.
 test-slow: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 

@@ -251,6 +251,7 @@ def test_several_evaluation_sets_share_one_swap(tmp_path):
     assert scores["eval_a_loss"] == trainer(tmp_path, ema.ema.export()).evaluate()["eval_loss"]
 
 
+@pytest.mark.slow
 def test_a_search_for_the_batch_size_holds_one_average_at_a_time(tmp_path):
     class Limited(Trainer):
         def compute_loss(self, model, inputs, **kwargs):

@@ -478,6 +478,7 @@ def two_processes(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded torch")
+@pytest.mark.slow
 def test_two_ddp_processes_hold_the_same_average_and_hand_it_back(tmp_path):
     python("import sys, test_lightning; test_lightning.two_processes(sys.argv[1])", tmp_path, MASTER_ADDR="127.0.0.1")
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))

@@ -246,6 +246,7 @@ def test_a_result_does_not_depend_on_its_source_afterwards(tmp_path, save):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits private memory as only Linux does")
+@pytest.mark.slow
 def test_a_source_that_is_larger_than_the_memory_is_streamed(tmp_path):
     state = {str(index): torch.full((2**22,), index, dtype=torch.half) for index in range(20)}
     torch.save(state, tmp_path / "a")

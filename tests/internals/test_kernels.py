@@ -115,6 +115,7 @@ def test_the_kernel_survives_a_fork():
     assert run_script("fork_with_a_large_leaf") == "0 0.0"
 
 
+@pytest.mark.slow
 def test_compiled_code_is_cached_on_disk(tmp_path):
     code = "import torch; from emapytree._kernels import *; x = torch.ones(1)"
     code += "; Pass([Pair([x + 1], x, True)], True).run([0.5], 0)"

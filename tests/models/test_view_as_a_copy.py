@@ -134,6 +134,7 @@ def assert_equal(found, expected):
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["trained", "partly frozen"])
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.slow
 def test_the_view_does_what_a_copy_does(name, frozen):
     model, run = build(name, frozen=frozen)
     ema = EMAPytree(model, schedule=0.5)

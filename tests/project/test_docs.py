@@ -21,6 +21,7 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_a_pages_examples_run_in_order_without_a_warning(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = f"import warnings\nwarnings.filterwarnings('error', 'emapytree')\n{examples(page)}\nprint('finished')"
@@ -37,7 +38,7 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,7 @@ def test_a_notebook_runs_and_draws(path, monkeypatch):
     assert not [output for output in outputs if "emapytree:" in output.get("text", "")]
 
 
+@pytest.mark.slow
 def test_the_demos_average_beats_its_raw_weights(tmp_path):
     code = f"import runpy; runpy.run_path({str(ROOT / 'notebooks' / 'demo.py')!r}, run_name='__main__')"
     printed = python(code, tmp_path / "demo.png", OMP_NUM_THREADS="1")
