@@ -98,7 +98,8 @@ def _hand_written(model, store):
 def _tensordict(model, store):
     from tensordict import TensorDict
 
-    live = TensorDict.from_module(model).data.lock_()  # Locked, it keeps its lists of leaves.
+    parameters = TensorDict(dict(model.named_parameters())).unflatten_keys()
+    live = parameters.data.lock_()  # Locked, it keeps its lists of leaves.
     averages = live.clone().to(store).lock_()
     same = next(model.parameters()).dtype == store
     return lambda: averages.lerp_(live if same else live.to(store), 1 - DECAY), lambda: averages.values(True, True)

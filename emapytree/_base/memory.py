@@ -30,7 +30,8 @@ def checksums(tensors: Iterable[Tensor]) -> Tensor:
     """The sum of each tensor's bits. Unlike a sum of floats, it does not depend on the order or the threads."""
     sums = [torch.zeros((), dtype=torch.int64, device="cpu")]
     for tensor in tensors:
-        parts = [_bits(piece).sum(dtype=torch.int64) for (piece,) in pieces([plain(tensor)], 2**20)]
+        cut = pieces([plain(tensor)], 2**20) if tensor.numel() > 2**20 else [[plain(tensor)]]  # A sum widens its input.
+        parts = [_bits(piece).sum(dtype=torch.int64) for (piece,) in cut]
         sums.append(sum(parts[1:], parts[0]))
     return torch.stack([each.to(sums[-1].device) for each in sums])
 

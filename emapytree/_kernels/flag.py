@@ -22,19 +22,22 @@ class Flag:
         with inference_mode(False):
             self.word = torch.zeros(1, dtype=torch.int32, device=device)
             self._pinned = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=self.word.is_cuda)
-        self._is_on_host = self.word.is_cpu
+        # The host reads its own word at each update, and between training steps a call of torch would be slow.
+        self._on_host = self.word.numpy().data if self.word.is_cpu else None
         self._number = 0  # What has reached the host and has not been taken.
         self._updates = 0
         self._download: Any = None  # The CUDA event after which `_pinned` has the word.
 
     def take(self, wait: bool) -> int | None:
         """The place that a kernel has written since the last call. Without `wait`, a device's comes late."""
+        if self._on_host is not None and not self._on_host[0]:
+            return None
         if self._download is not None and (wait or self._download.query()):
             if wait:
                 self._download.synchronize()
             self._number = self._number or int(self._pinned.item())
             self._download = None
-        may_read = self._is_on_host or (wait and not self.word.is_meta)
+        may_read = self._on_host is not None or (wait and not self.word.is_meta)
         if may_read and (number := self.word.item()):
             self._receive(int(number))
         if not self._number:
