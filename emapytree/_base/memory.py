@@ -30,8 +30,8 @@ def checksums(tensors: Iterable[Tensor]) -> Tensor:
     """The sum of each tensor's bits. Unlike a sum of floats, it does not depend on the order or the threads."""
     sums = [torch.zeros((), dtype=torch.int64, device="cpu")]
     for tensor in tensors:
-        cut = pieces([plain(tensor)], 2**20) if tensor.numel() > 2**20 else [[plain(tensor)]]  # A sum widens its input.
-        parts = [_bits(piece).sum(dtype=torch.int64) for (piece,) in cut]
+        # torch makes an int64 copy of what it sums, so a large tensor goes in pieces.
+        parts = [_bits(piece).sum(dtype=torch.int64) for (piece,) in pieces([plain(tensor)], 2**20)]
         sums.append(sum(parts[1:], parts[0]))
     return torch.stack([each.to(sums[-1].device) for each in sums])
 
@@ -44,14 +44,16 @@ def _bits(tensor: Tensor) -> Tensor:
 
 # Small tensors side by side, which one operation can then take as a single flat tensor.
 
+SMALL = 2**13  # Up to this many elements, copying a tensor on the CPU costs less than an operation of its own.
+
 
 def is_small(tensor: Tensor) -> bool:
-    """Whether torch's cost for a contiguous tensor on the CPU is more than that of copying it.
+    """Whether this is a contiguous tensor on the CPU that is worth laying beside others.
 
     It must also fill whole lines of 64 bytes. Its neighbour would otherwise be unaligned, and BLAS would round a
     product with that differently than with a copy.
     """
-    return tensor.is_cpu and 0 < tensor.numel() <= 2**13 and tensor.nbytes % 64 == 0 and tensor.is_contiguous()
+    return tensor.is_cpu and 0 < tensor.numel() <= SMALL and tensor.nbytes % 64 == 0 and tensor.is_contiguous()
 
 
 def row_shape(tensor: Tensor) -> tuple[int, tuple[int, ...]]:

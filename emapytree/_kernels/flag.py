@@ -30,21 +30,24 @@ class Flag:
 
     def take(self, wait: bool) -> int | None:
         """The place that a kernel has written since the last call. Without `wait`, a device's comes late."""
-        if self._on_host is not None and not self._on_host[0]:
-            return None
-        if self._download is not None and (wait or self._download.query()):
-            if wait:
-                self._download.synchronize()
-            self._number = self._number or int(self._pinned.item())
-            self._download = None
-        may_read = self._on_host is not None or (wait and not self.word.is_meta)
-        if may_read and (number := self.word.item()):
-            self._receive(int(number))
+        if self._on_host is None:
+            self._hear_from_device(wait)
+        else:
+            self._receive(self._on_host[0])
         if not self._number:
             return None
         place = self._number - 1
         self._number = 0
         return place
+
+    def _hear_from_device(self, wait: bool) -> None:
+        if self._download is not None and (wait or self._download.query()):
+            if wait:
+                self._download.synchronize()
+            self._number = self._number or int(self._pinned.item())
+            self._download = None
+        if wait and not self.word.is_meta:
+            self._receive(int(self.word.item()))
 
     def read_with(self, answers: Tensor) -> list[int]:
         """`answers.tolist()`. That waits for the device, so the word comes along for nothing."""

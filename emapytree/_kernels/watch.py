@@ -21,8 +21,6 @@ from . import nonfinite
 from .flag import Flag
 from .pairs import Pair
 
-# On the CPU, tensors of up to this many elements are joined, which is cheaper than a sum of each.
-_SMALL = 2**13
 # On a device, copying up to this many elements the slow way is cheaper than the wait for a look.
 _NOT_WORTH_A_WAIT = 2**22
 
@@ -130,10 +128,10 @@ def _groups_to_join(tensors: list[Tensor], indices: list[int], alone: set[int]) 
     filling: dict[Any, tuple[list[int], int]] = {}  # For each kind of tensor, its newest group and that group's size.
     for index in indices:
         tensor = tensors[index]
-        if index in alone or tensor.dim() == 0 or tensor.numel() > _SMALL:
+        if index in alone or tensor.dim() == 0 or tensor.numel() > memory.SMALL:
             groups.append([index])
             continue
-        kind = (tensor.dtype, tensor.shape[1:])
+        kind = (tensor.dtype, memory.row_shape(tensor))
         group, count = filling.get(kind, ([], memory.GRAIN))
         if count + tensor.numel() >= memory.GRAIN:
             group, count = [], 0

@@ -122,9 +122,8 @@ class _Table:
     def _follows(self, key: Any, value: Any) -> bool:
         if self._module is None:
             return True
-        is_own_state = key in _BUILT_IN or key in quirks.NOT_FOLLOWED or isinstance(value, SkippedByWalk)
-        # Hooks are not followed, so neither is a note that they are installed, such as transformers keeps.
-        return not is_own_state and "hook" not in key and not closures.is_method_name(self._module, key)
+        is_own_state = key in _BUILT_IN or quirks.is_own_state(key) or isinstance(value, SkippedByWalk)
+        return not is_own_state and not closures.is_method_name(self._module, key)
 
     def with_children(self) -> Iterator["_Table"]:
         yield self

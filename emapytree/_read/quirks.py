@@ -10,19 +10,18 @@ from .._tree.walk import Walk, owner_prefix
 
 # Their `train` leaves weights alone, and switching every transformer twice at each update would take milliseconds.
 PASSIVE_MODULES = ("torch.nn.modules.module", "torch.nn.parallel.distributed", "transformers.modeling_utils")
-# The attributes of a live module that the view does not follow. The first three say what has been done to the module's
-# own weights, and the others belong to a `forward` that Accelerate or diffusers has replaced.
-NOT_FOLLOWED = frozenset(
-    [
-        "merged",
-        "merged_adapters",
-        "layers_are_rescaled",
-        "_original_forward",
-        "_old_forward",
-        "_hf_hook",
-        "_diffusers_hook",
-    ]
-)
+# The first three say what has been done to a module's own weights, and the others belong to a `forward` that Accelerate
+# has replaced.
+_OWN_STATE = frozenset(["merged", "merged_adapters", "layers_are_rescaled", "_original_forward", "_old_forward"])
+
+
+def is_own_state(attribute: str) -> bool:
+    """Whether the view keeps its own value of a module's attribute, in place of following the live one.
+
+    The view does not get hooks that are added later. So it must not get a library's record of them either: told that
+    its hooks are installed, transformers would return no hidden states.
+    """
+    return attribute in _OWN_STATE or "hook" in attribute
 
 
 # Adapters: PEFT's, loralib's and their many copies.

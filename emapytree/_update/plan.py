@@ -122,7 +122,8 @@ class Plan:
     def take_masks(self) -> None:
         """Give the buffers' averages the infinities that the buffers have, so that a pass does not find them new."""
         for slot, leaf, source in zip(self._slots, self._leaves, self._sources()):
-            if type(leaf) is Tensor and slot.rule == "average" and source.element_size() > 1:
+            is_buffer = type(leaf) is Tensor
+            if is_buffer and slot.rule == "average" and source.element_size() > 1:  # `isinf` can fail on float8.
                 for average in (*slot.tensors, self.mirrors.get(slot)):
                     if average is not None:
                         live = source.to(average)

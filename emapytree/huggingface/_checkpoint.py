@@ -68,8 +68,9 @@ def _stamp(folder: Path) -> str:
     weights = [file for file in folder.glob("*model*.safetensors") if not _AVERAGE.fullmatch(file.name)]
     if not weights:
         return ""
-    with max(weights).open("rb") as file:
-        file.seek(max(0, max(weights).stat().st_size - 2**20))
+    last = max(weights)
+    with last.open("rb") as file:
+        file.seek(max(0, last.stat().st_size - 2**20))
         return f"{_STAMP} {zlib.crc32(file.read()):08x}.\n"
 
 
