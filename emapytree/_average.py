@@ -10,27 +10,24 @@ These terms recur throughout the package:
 """
 
 import contextlib
-import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from . import schedules
 from ._base import arguments, graphs, torch_private
-from ._base.errors import name, warn
+from ._base.errors import warn
 from ._base.interrupts import despite_interrupts
 from ._read import modes, swap
 from ._read.built import BuiltView
 from ._read.supplied import SuppliedView
 from ._read.view import View
 from ._store import fitting, lag, moves, roles
-from ._store.clock import Clock, Counts, Tick
+from ._store.clock import Clock, Counts
 from ._store.store import Store, Write, write_values
 from ._tree import sharding
 from ._tree.walk import Iterators, Walk, materialize
 from ._update import stillness
-from ._update.overlap import Overlap
+from ._update.notices import Notices
 from ._update.plan import Plan
 
 # What a live tree raises if it has changed in a way that the store cannot follow, or cannot be walked at all.
@@ -93,10 +90,8 @@ class Average:
         self._clock = Clock(counts)
         self._view = view
         self._plan: Plan | None = None
-        self._background = Overlap()
         self._stillness: stillness.Stillness | None = None
-        self._warned: set[str] = set()  # The topics of the warnings that are given only once.
-        weakref.finalize(self, self._background.forget)  # An update must end before the memory that it uses is freed.
+        self._notices = Notices()
 
     def __setattr__(self, attribute: str, value: Any) -> None:
         if attribute.startswith("_"):  # `nn.Module` would adopt the live tree as a submodule.
@@ -121,31 +116,52 @@ class Average:
             self._apply_update(live, counts.step + 1, decay)
         if live is not self._live:  # This comes last, so that a tree that was refused does not become the live one.
             self._live = live
-        elif "still" not in self._warned:
+        elif "still" not in self._notices.given:
             self._watch_for_stillness(counts.step)
 
     def _apply_update(self, live: Any, step: int, decay: float | None = None) -> None:
         """The whole of one update: pair the leaves with their averages, find how far to move, move, and count."""
-        if self._view is not None and self._view.marks:
+        if self._view is not None and self._view.marks:  # The user may have loaded weights into it.
             self._take_in()
         plan = self._current_plan(live, may_drop=True)
         counts = self._counts()
-        tick = counts.tick(step, self.update_after_step)
-        rates = self._rates(counts, tick, decay)
-        if not counts.initted and self.on_nonfinite == "skip" and plan.walk().modules:
-            self._refuse_if_not_raw(plan, "update")
-            plan.take_masks()  # The model may have been loaded since the average was built.
-        self._move(plan, rates, counts.after_update(step, tick, rates[0]))
-
-    def _rates(self, counts: Counts, tick: Tick, decay: float | None) -> list[float]:
-        """`1 - decay` for each schedule. A rate of 1 is a copy, as in the first update and during the warm-up."""
-        if tick.t <= 0 or not counts.initted:
+        t, n, u = counts.tick(step, self.update_after_step)
+        if t <= 0 or not counts.initted:  # The first update copies, and so do those of the warm-up.
             rates = [1.0] * len(self._schedules)
         elif decay is not None:  # Only `EMAPytree` takes a decay, and it has one schedule.
             rates = [1 - decay]
         else:
-            rates = [schedules._rate(schedule, *tick) for schedule in self._schedules]
+            rates = [schedules._rate(schedule, t, n, u) for schedule in self._schedules]
+        if counts.is_given or min(rates) < schedules._FLOAT32_LEAST_RATE:
+            self._check_rates(rates, counts, u, decay)
+        self._move(plan, rates, counts.after_update(step, n, u, rates[0]), is_first=not counts.initted)
 
+    def _move(self, plan: Plan, rates: Sequence[float], counts: Counts, is_first: bool = False) -> None:
+        """Do `average += rate * (live - average)` and set the clock: both, or neither, whatever interrupts."""
+        view = self._view
+        done: list[object] = []  # The parts of the pass that have run. A second attempt makes only the others.
+
+        def attempt() -> None:
+            plan.run(rates, counts.passes - 1, done)
+            if view is not None:
+                view.after_update()
+            self._clock.set(counts)
+
+        self._refuse_if_not_raw(plan, "update")
+        try:
+            plan.prepare(is_first)
+            if view is not None:
+                view.before_update()
+            despite_interrupts(attempt)
+        finally:
+            plan.release()
+        if view is not None and (view.marks or not counts.updates):
+            self._mark_view()
+        if (path := plan.take_skipped(wait=False)) is not None:
+            self._notices.of_skipping(path)
+
+    def _check_rates(self, rates: Sequence[float], counts: Counts, u: int, decay: float | None) -> None:
+        """Refuse to copy over weights that the user gave, and warn of a rate that float32 would round away."""
         if counts.is_given and rates[0] == 1 and not self._asks_for_copies(decay):
             raise RuntimeError(
                 f"This update would copy the live weights over the weights that the average was given, since it comes "
@@ -153,52 +169,15 @@ class Average:
                 f"ema.load_weights(weights, step=...), with a step above {self.update_after_step}. Or build the "
                 f"average with a constant decay, such as schedule=0.999. To let go of them, call ema.restart()."
             )
-        if 0 < min(rates) < schedules._FLOAT32_LEAST_RATE:
-            self._warn_of_resolution(min(rates), tick, decay)
-        return rates
+        schedule = self._schedules[0]
+        is_lasting = u == 1 or (decay is None and schedules._is_formula(schedule))
+        # A decay that only ends near 1, as a teacher's does, is meant to stop the average.
+        if 0 < min(rates) < schedules._FLOAT32_LEAST_RATE and is_lasting and not schedules._comes_to_rest(schedule):
+            self._notices.of_resolution(min(rates), self._store)
 
     def _asks_for_copies(self, decay: float | None) -> bool:
         """Whether the user has chosen a decay of 0, as for a target network with hard updates."""
         return decay == 0 or (decay is None and self._schedules[0] == schedules.Constant(0))
-
-    def _move(self, plan: Plan, rates: Sequence[float], counts: Counts) -> None:
-        """Do `average += rate * (live - average)` and set the clock: both, or neither, whatever interrupts."""
-        view = self._view
-        done: list[object] = []  # The parts of the pass that have run. A second attempt makes only the others.
-
-        def attempt() -> None:
-            if self.overlap and view is None:  # Nothing could make a view that the user holds wait.
-                self._background.run(work, rates, counts.passes - 1, done)
-            else:
-                work.run(rates, counts.passes - 1, done)
-            if view is not None:
-                view.after_update()
-            self._clock.set(counts)
-
-        try:
-            self._prepare_to_move(plan)
-            work = plan.work()
-            despite_interrupts(attempt)
-        finally:
-            plan.release()
-        if view is not None and (view.marks or not counts.updates):
-            self._mark_view()
-        if not self.overlap:
-            self._tell_of_skipped(wait=False)
-
-    def _prepare_to_move(self, plan: Plan) -> None:
-        if self.overlap:
-            self._tell_of_skipped(wait=False)  # This is for the last update, which has ended by now.
-        self._refuse_if_not_raw(plan, "update")
-        if plan.sharded_modules:  # FSDP and ZeRO may need their shards made current before those are read.
-            sharding.before_update(plan.sharded_modules)
-        if self.on_nonfinite == "raise" and (where := plan.find_nonfinite()):
-            raise FloatingPointError(
-                f"{where} has a NaN or an infinity that its average does not. The average is unchanged. Restore the "
-                f"weights, or use on_nonfinite='skip'."
-            )
-        if self._view is not None:
-            self._view.before_update()
 
     def _refuse_if_not_raw(self, plan: Plan, action: str) -> None:
         """Raise if a tree holds something else than its training weights now."""
@@ -237,11 +216,10 @@ class Average:
 
         Only with `may_drop` does `on_change="adapt"` let go of averages, since a mere read must lose nothing.
         """
-        self._background.wait()
         if self._view is not None and not self._view.holds():
             self._take_in()
         plan = self._plan
-        if plan is not None and (plan.holds(live) or plan.rebind(live)):
+        if plan is not None and plan.follows(live):
             return plan
 
         del plan  # It holds the old leaves, whose memory the new plan may need.
@@ -274,8 +252,7 @@ class Average:
         return self._view.fitted(self._store, walk, thaw)
 
     def _plan_of(self, walk: Walk) -> Plan:
-        mirrors = self._view.mirrors if self._view else {}
-        return Plan(walk, self._store, mirrors, skips=self.on_nonfinite == "skip")
+        return Plan(walk, self._store, self._view, self.on_nonfinite, self.overlap)
 
     def _plan_for(self, tree: Any) -> Plan:
         """A plan that reads any tree. The store follows that tree only if it is the live one."""
@@ -287,17 +264,21 @@ class Average:
         return self._plan_of(walk)
 
     def _drop_plan(self) -> None:
-        self._background.wait()
-        self._tell_of_skipped(wait=True)
+        self._finish_updates()
         self._plan = None
-        self._background.forget()
+
+    def _finish_updates(self) -> None:
+        """Wait for an update in the background and for the devices, and say if those have left something out."""
+        if self._plan is not None and (path := self._plan.take_skipped(wait=True)) is not None:
+            self._notices.of_skipping(path)
 
     def _walk(self, tree: Any) -> Walk:
         return Walk(tree, self._iterators if tree is self._live else None)
 
     def _take_in(self) -> None:
         """End any update in flight, and bring what the user has written to the view into the store and the clock."""
-        self._background.wait()
+        if self._plan is not None:
+            self._plan.wait()
         view = self._view
         if view is None:
             return
@@ -388,61 +369,14 @@ class Average:
             return roles.role_of(self._walk(self._live), self._store)
         return None
 
-    # Warnings of runs that go on, but are unlikely to give the average that was meant.
+    # When to warn.
 
     def _warn_before_use(self) -> None:
         """Say if the weights that are about to be evaluated or shipped are not a sound average."""
         self._take_in()
-        self._tell_of_skipped(wait=True)
+        self._finish_updates()
         self._warn_if_still()
-        counts = self._counts()
-        is_old_copy = 0 < counts.applied_at < min(counts.step, self.update_after_step)
-        if not counts.initted:
-            warn(
-                "the average has had no update, so it is still the tree as it was at construction. Call "
-                "ema.update() after each optimizer step, or ema.attach(optimizer)."
-            )
-        elif is_old_copy and self.update_every > 3:  # With more frequent updates, the copy is too recent to matter.
-            warn(
-                f"the warm-up of {self.update_after_step} steps has not ended, so at step {counts.step} the average is "
-                f"only a copy of the weights of step {counts.applied_at}. Use the live weights, or pass update_every=1."
-            )
-        else:
-            self._warn_if_lagging()
-
-    def _warn_if_lagging(self) -> None:
-        step, *_, mean_step, _ = self._counts()
-        is_news = "lag" not in self._warned and lag.is_too_long(step - mean_step, step)
-        if is_news and not self._timing().explains(step, mean_step):
-            self._warned.add("lag")
-            lag.warn_of(step - mean_step, step)
-
-    def _tell_of_skipped(self, wait: bool) -> None:
-        """Say once that an update has left something out. Without `wait`, a device's news may come late."""
-        plan = self._plan
-        if plan is None or plan.last_work is None or "skipped" in self._warned:
-            return
-        place = self._background.stand_in_for(plan.last_work).take_skipped(wait)
-        if place is not None:
-            self._warned.add("skipped")
-            warn(
-                f"{name(plan.paths[place])} had a NaN or a new infinity, which the average has left out, as it will "
-                f"any other. It cannot leave out the huge finite values of a run that blows up, so if training has "
-                f"diverged, resume from an earlier checkpoint. To stop at the first NaN, pass on_nonfinite='raise'. "
-                f"A mask that changes needs the rule 'copy'."
-            )
-
-    def _warn_of_resolution(self, rate: float, tick: Tick, decay: float | None) -> None:
-        """A decay that only ends near 1, as a teacher's does, is meant to stop the average."""
-        schedule = self._schedules[0]
-        is_lasting = tick.u == 1 or (decay is None and schedules._is_formula(schedule))
-        averages = [slot.tensors[0] for slot in self._store.slots if slot.rule == "average"]
-        if "resolution" in self._warned or not is_lasting or schedules._comes_to_rest(schedule):
-            return
-        self._warned.add("resolution")
-        if any(average.dtype not in (torch.float64, torch.complex128) for average in averages):
-            on_host = " and device='cpu' (MPS has no float64)" if any(average.is_mps for average in averages) else ""
-            schedules._warn_of_float32(rate, f"Pass dtype=torch.float64{on_host}")
+        self._notices.of_age(self._counts(), self._timing())
 
     def _watch_for_stillness(self, step: int) -> None:
         if self._stillness is None and self._plan is not None:
@@ -454,6 +388,6 @@ class Average:
         watch, step = self._stillness, self._counts().step
         if watch is None or not watch.can_tell(step) or swap.OPEN or graphs.is_capturing():
             return
-        self._warned.add("still")
+        self._notices.given.add("still")
         self._stillness = None
         watch.warn_if_still(*self._read(), step)

@@ -435,10 +435,10 @@ class EMAPytree(AverageModule):
     def get_current_decay(self) -> float:
         """The schedule's decay at the current step, or 0 during the warm-up."""
         counts = self._counts()
-        tick = counts.tick(counts.step, self.update_after_step)
-        if tick.t <= 0:
+        t, n, u = counts.tick(counts.step, self.update_after_step)
+        if t <= 0:
             return 0.0
-        return float(1.0 - schedules._rate(self.schedule, *tick))
+        return float(1.0 - schedules._rate(self.schedule, t, n, u))
 
     def __setattr__(self, attribute: str, value: Any) -> None:
         if attribute in _SCHEDULE_FIELDS:

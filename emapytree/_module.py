@@ -29,7 +29,7 @@ from ._update.hooks import StepHook, innermost
 
 _NEW_AVERAGE = "Pass it to a new average, and move the values over with load_weights()."
 # What `_start` sets, and so what a pickle has in another form or not at all.
-_UNPICKLED = ("_store", "_clock", "_view", "_plan", "_background", "_stillness", "_warned", "_attached")
+_UNPICKLED = ("_store", "_clock", "_view", "_plan", "_stillness", "_notices", "_attached")
 
 
 class AverageModule(Average, nn.Module, SkippedByWalk):
@@ -58,7 +58,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
 
     def _start(self, *state: Any) -> None:
         super()._start(*state)
-        self._attached: weakref.WeakSet[StepHook] = weakref.WeakSet()  # Each optimizer keeps its hook alive.
+        self._attached: list[weakref.ref[StepHook]] = []  # Each optimizer keeps its hook alive.
 
     def __setattr__(self, attribute: str, value: Any) -> None:
         if attribute in self._fixed:
@@ -93,8 +93,12 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
 
     # Updating after each step of an optimizer.
 
+    def _active_hooks(self) -> list[StepHook]:
+        hooks = (reference() for reference in self._attached)
+        return [hook for hook in hooks if hook and hook.active and hook.optimizer is not None]
+
     def _refuse_if_attached(self) -> None:
-        if self._attached and any(hook.active and hook.optimizer is not None for hook in self._attached):
+        if self._attached and self._active_hooks():
             raise RuntimeError(
                 "The average is attached to an optimizer, which updates it at each step, so update() would count the "
                 "step twice. Remove this call, or first call remove() on the handle that attach() returned."
@@ -129,8 +133,8 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
             A handle, whose `remove()` ends the updates. Attaching to the same optimizer again returns the same one.
         """
         inner = innermost(optimizer)
-        for hook in self._attached:
-            if hook.active and hook.optimizer is inner:
+        for hook in self._active_hooks():
+            if hook.optimizer is inner:
                 return hook
         stillness.warn_if_unrelated(inner, self._read()[0])
         reference = weakref.ref(self)  # The optimizer holds the hook, which must not keep the average alive.
@@ -144,7 +148,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
                 average._after_step()
 
         hook = StepHook(optimizer, after, before)
-        self._attached.add(hook)
+        self._attached = list(map(weakref.ref, [*self._active_hooks(), hook]))
         return hook
 
     def extra_repr(self) -> str:
@@ -162,8 +166,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
 
     def _kernel_names(self) -> Collection[str]:
         """The kernels that updates use, or if none has been chosen yet, those that they are expected to use."""
-        work = self._plan and self._plan.last_work
-        if work and (chosen := work.names()):
+        if self._plan and (chosen := self._plan.kernel_names()):
             return chosen
         averaged = [slot for slot in self._store.slots if slot.rule == "average"]
         return {expected_name(slot.tensors[0], slot.spec.dtype) for slot in averaged}
@@ -184,6 +187,8 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
         self._take_in()
         if self.on_change == "adapt":  # What is saved has the shapes that the model has now.
             self._read()
+        if self._plan is not None:
+            self._plan.is_exposed = True
         settings = self._recorded_settings() | roles.settings_for(self._role(), self._store)
         return checkpoint.save(self._store, self._clock, self._counts(), settings)
 
@@ -447,7 +452,8 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
             index, path = checkpoint.parse(attribute)
             slot = self._store.by_path.get(path)
             if slot is not None:
-                self._background.wait()
+                if self._plan is not None:
+                    self._plan.wait()
                 return slot.exported(index)
         elif attribute in self._metadata_keys:
             return self._state()[attribute]

@@ -56,11 +56,6 @@ def is_small(tensor: Tensor) -> bool:
     return tensor.is_cpu and 0 < tensor.numel() <= SMALL and tensor.nbytes % 64 == 0 and tensor.is_contiguous()
 
 
-def row_shape(tensor: Tensor) -> tuple[int, tuple[int, ...]]:
-    """Equal for tensors that `torch.cat` can join."""
-    return tensor.dim(), tuple(tensor.shape[1:])
-
-
 def side_by_side(tensors: list[Tensor]) -> list[Tensor]:
     """Copies of small tensors of one dtype, in one block. Each has a storage of its own, as safetensors demands."""
     block = tensors[0].new_empty(sum(map(Tensor.numel, tensors))).untyped_storage()

@@ -30,6 +30,8 @@ foreach_norm = torch._foreach_norm
 has_storage = torch._C._has_storage
 # `torch.inference_mode(flag)` without its Python frames, in which an interrupt could leave the mode switched on.
 inference_mode: Any = torch._C._InferenceMode
+# Under autocast, `torch.cat` refuses the half dtype that is not being cast to.
+without_autocast: Any = torch._C._DisableAutocast
 
 
 def version(tensor: Tensor) -> int:

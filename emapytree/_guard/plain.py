@@ -40,7 +40,7 @@ class Probe:
     ) -> None:
         # One comparison of a dict with its copy is several times as quick as a look at each entry.
         comparable = Counter(id(table) for table, _, value in zip(*entries) if _equals_only_itself(value))
-        self._compared = [table for table in dicts if comparable[id(table)] == len(table)]
+        self._compared = [table for table in dicts if comparable[id(table)] == len(table) > 0]
         self._copies = list(map(dict, self._compared))
         compared = set(map(id, self._compared))
         self._dicts = [table for table in dicts if id(table) not in compared]
@@ -48,7 +48,7 @@ class Probe:
         self._entries = Entries(*(list(compress(column, is_left)) for column in entries))
 
         self._tensors = tensors
-        self._all_tensors = tensors + private
+        self._all_tensors = private + tensors
         self._recorded_numbers = self._numbers()
         self._recorded_forms = list(self._forms())
 

@@ -4,7 +4,7 @@ A batch is some pieces of pairs, laid end to end. A small pair is one piece, and
 `Batch.fill` copies the pieces into one flat tensor, so that a single torch operation can work on all of them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -55,7 +55,7 @@ class Piece(NamedTuple):
     to be made again for each new one, and would hold a model's memory after the model has moved.
     """
 
-    place: int  # The index of its pair.
+    pair_index: int
     targets: Sequence[Tensor]
     shape: torch.Size
     window: _Window | None  # None if the piece is the whole source, as it is.
@@ -82,7 +82,7 @@ class Batch:
 
     def sources(self, whole_sources: Sequence[Tensor]) -> list[Tensor]:
         """The pieces' parts of these sources, of which there is one for each pair."""
-        return [piece.part_of(whole_sources[piece.place]) for piece in self.pieces]
+        return [piece.part_of(whole_sources[piece.pair_index]) for piece in self.pieces]
 
     def parts(self, flat: Tensor) -> list[Tensor]:
         """Views shaped like the pieces, of a flat tensor that starts where its storage does."""
@@ -102,11 +102,10 @@ class Batch:
         return parts
 
 
-def split_into_batches(pairs: Sequence[Pair], places: Iterable[int], limits: Limits) -> list[Batch]:
-    """The pairs at these places as batches, in the same order."""
+def split_into_batches(pairs: Sequence[Pair], limits: Limits) -> list[Batch]:
+    """The pairs as batches, in the same order."""
     batches: list[Batch] = []
-    for place in places:
-        pair = pairs[place]
+    for index, pair in enumerate(pairs):
         position = pair.position
         for *targets, source in memory.pieces([*pair.targets, pair.source], limits.piece):
             count = source.numel()
@@ -114,7 +113,7 @@ def split_into_batches(pairs: Sequence[Pair], places: Iterable[int], limits: Lim
                 batches.append(Batch())
             batch = batches[-1]
             window = _window_of(source, pair.source)
-            batch.pieces.append(Piece(place, targets, source.shape, window, position, batch.count))
+            batch.pieces.append(Piece(index, targets, source.shape, window, position, batch.count))
             batch.count += count
             position += count
     return batches

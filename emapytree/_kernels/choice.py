@@ -8,18 +8,20 @@ All others go to the foreach kernel. A compiler is imported only when its kernel
 import functools
 import importlib
 import importlib.util
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from .._base.arguments import STORAGE_DTYPES
 from .._base.errors import warn
+from . import joined
 from .flag import Flag
 from .foreach import Foreach
-from .pairs import Pair, has_flat_mirror, is_flat
-from .route import Kernels
+from .pairs import Kernel, Pair, grouped, has_flat_mirror, is_flat, kind_of
+from .staging import Staged
 from .trial import agrees_with_foreach
 
 # For each kind of device, the module that has its fused kernel, and the compiler that the module needs.
@@ -27,27 +29,69 @@ _FUSED_MODULES = {"cpu": "_kernels.cpu", "cuda": "_kernels.cuda"}
 _COMPILERS = {"cpu": "numba", "cuda": "triton"}
 # The words of CUDA and ROCm for a call that a capture forbids. It may be another thread that is capturing.
 _CAPTURE_ERROR = "not permitted when stream is capturing"
+# On the CPU, foreach takes about this many elements at a time, so that what it has looked at is in cache for the lerp.
+_IN_CACHE = 2**20
 
 
-def choose(pairs: Sequence[Pair], places: list[int], flag: Flag | None, may_fuse: bool) -> Kernels:
-    """Kernels for the averaged pairs at these places, which agree in devices and dtypes, each with its places."""
-    fused = _fused_class(pairs[places[0]]) if may_fuse else None
-    places_by_class: dict[Any, list[int]] = {}
-    for place in places:
-        can_fuse = fused is not None and is_flat(pairs[place])
-        places_by_class.setdefault(fused if can_fuse else Foreach, []).append(place)
+def choose(pairs: list[Pair], flags: Mapping[torch.device, Flag], copies: bool) -> list[Kernel]:
+    """Kernels that take each of these pairs once.
 
-    kernels = []
-    for kernel_class, own_places in places_by_class.items():
-        own_pairs = [_without_unfit_mirror(pairs[place]) for place in own_places]
-        kernels.append((own_places, kernel_class(own_pairs, own_places, flag)))
+    Args:
+        pairs: Each has some elements.
+        flags: One for each device that has averages, or none without skipping.
+        copies: Whether the averaged pairs are to be copied too. That needs no compiler.
+    """
+    kernels: list[Kernel] = []
+    left = []
+    for alike in grouped(pairs, kind_of):
+        first = alike[0]
+        if crosses_devices(first):
+            kernels.append(Staged(alike, functools.partial(choose, flags=flags, copies=copies)))
+            continue
+        fused: Any = _fused_class(first) if first.averaged and not copies else None
+        flat = []
+        for pair in alike:
+            if fused is not None and is_flat(pair):
+                flat.append(_without_unfit_mirror(pair))
+            else:
+                left.append(pair)
+        if flat:
+            kernels.append(fused(flat, flags.get(first.source.device)))
+
+    for together in grouped(left, lambda pair: pair.source.device):
+        kernels += _foreach_kernels(together, flags.get(together[0].source.device), copies)
     return kernels
 
 
-def expected_name(average: torch.Tensor, live: torch.dtype, flat: bool = True) -> str:
+def crosses_devices(pair: Pair) -> bool:
+    return pair.targets[0].device != pair.source.device
+
+
+def _foreach_kernels(pairs: list[Pair], flag: Flag | None, copies: bool) -> list[Kernel]:
+    """A device gets one kernel, which waits for it once. The CPU gets several, to spare calls and to stay in cache."""
+    if not pairs[0].source.is_cpu:
+        return [Foreach(pairs, flag, copies)]
+    runs, others = joined.split(pairs)
+    kernels: list[Kernel] = [joined.Joined(run, flag, copies) for run in runs]
+    return kernels + [Foreach(chunk, flag, copies) for chunk in _chunks(others, _IN_CACHE if flag else math.inf)]
+
+
+def _chunks(pairs: list[Pair], limit: float) -> Iterator[list[Pair]]:
+    """The pairs in lists, each of which ends with the pair that takes it to `limit` elements."""
+    chunk = []
+    count = 0
+    for pair in pairs:
+        chunk.append(pair)
+        count += pair.source.numel()
+        if count >= limit or pair is pairs[-1]:
+            yield chunk
+            chunk, count = [], 0
+
+
+def expected_name(average: torch.Tensor, live: torch.dtype) -> str:
     """The name of the kernel that `choose` should give an average, told without importing or compiling it."""
     compiler = _COMPILERS.get(average.device.type)
-    can_fuse = flat and average.dtype in STORAGE_DTYPES and live in STORAGE_DTYPES
+    can_fuse = average.dtype in STORAGE_DTYPES and live in STORAGE_DTYPES
     if can_fuse and compiler is not None and _is_available(compiler):
         return compiler  # A fused kernel is named after its compiler.
     return Foreach.name
@@ -56,11 +100,10 @@ def expected_name(average: torch.Tensor, live: torch.dtype, flat: bool = True) -
 def _fused_class(pair: Pair) -> Any:
     """The class of the fused kernel for this pair's device and dtypes, or None if there is none that works."""
     target = pair.targets[0]
-    device_type = target.device.type
-    module = compiled(_FUSED_MODULES[device_type], _COMPILERS[device_type])
-    if module is None:
+    if expected_name(target, pair.source.dtype) == Foreach.name:
         return None
-    return verified(module, target.device, target.dtype, pair.source.dtype)
+    module = _import(_FUSED_MODULES[target.device.type], _COMPILERS[target.device.type])
+    return module and verified(module, target.device, target.dtype, pair.source.dtype)
 
 
 def _without_unfit_mirror(pair: Pair) -> Pair:

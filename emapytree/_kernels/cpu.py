@@ -77,7 +77,8 @@ class Fused:
     dtypes = tuple(_ELEMENTS)
     trial_size = 1001  # The elements of the longest leaf in trial.py: too few to start torch's threads.
 
-    def __init__(self, pairs: Sequence[Pair], places: Sequence[int], flag: Flag | None) -> None:
+    def __init__(self, pairs: Sequence[Pair], flag: Flag | None) -> None:
+        self.places = [pair.place for pair in pairs]
         self._flag = flag  # The job has only its address.
         targets = pairs[0].targets
         self._rounds = targets[0].dtype in rounding.DROPPED_BITS
@@ -86,7 +87,7 @@ class Fused:
 
         sizes = [pair.source.numel() for pair in pairs]
         ends = itertools.accumulate(sizes)
-        rows = [[end, pair.position, place + 1, *addresses_of(pair)] for end, place, pair in zip(ends, places, pairs)]
+        rows = [[end, pair.position, pair.place + 1, *addresses_of(pair)] for end, pair in zip(ends, pairs)]
         self._table = np.array(rows, dtype=np.int64)
         self._shares = _count_shares(sizes)
 
@@ -100,7 +101,7 @@ class Fused:
         words = struct.Struct(f"2q{len(targets)}d")
         self._set_job = functools.partial(words.pack_into, self._job, 8 * _NEXT_BLOCK)
 
-    def steps(self, rates: Sequence[float], seed: int, suspects: frozenset[int]) -> Iterable[Step]:
+    def steps(self, rates: Sequence[float], seed: int, exposed: bool) -> Iterable[Step]:
         noise_offset = rounding.offset(seed) if self._rounds else 0
         # Setting the job is a step of its own, so that the second step is safe to repeat after an interrupt: a
         # finished block is not claimed twice.
@@ -115,7 +116,7 @@ class Fused:
         threads.parallel_step(scan, ctypes.c_void_p(ctypes.addressof(job)), self._shares)()
         return not job[_FOUND]
 
-    def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:
+    def rebind(self, sources: list[torch.Tensor]) -> bool:
         if not sources:
             return True
         addresses = flat_addresses(sources)

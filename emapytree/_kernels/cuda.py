@@ -63,7 +63,8 @@ class Fused:
     # The elements of the longest leaf in trial.py: a full row, and a second with one full block and one partial.
     trial_size = ROW_ELEMENTS + BLOCK + 1001
 
-    def __init__(self, pairs: Sequence[Pair], places: Sequence[int], flag: Flag | None) -> None:
+    def __init__(self, pairs: Sequence[Pair], flag: Flag | None) -> None:
+        self.places = [pair.place for pair in pairs]
         self._flag = flag  # The tables have only its address.
         target = pairs[0].targets[0]
         source = pairs[0].source
@@ -76,20 +77,19 @@ class Fused:
         # The first row of each leaf, from which its other rows follow.
         flag_address = 0 if flag is None else flag.word.data_ptr()
         first_rows = [
-            [pair.source.numel(), pair.position, 0, flag_address, place + 1, *addresses_of(pair)]
-            for place, pair in zip(places, pairs)
+            [pair.source.numel(), pair.position, 0, flag_address, pair.place + 1, *addresses_of(pair)] for pair in pairs
         ]
         self._leaves = np.array(first_rows, dtype=np.int64)
         self._tables = [table.to(self._device, non_blocking=True) for table in self._host_tables(self._leaves)]
 
-    def steps(self, rates: Sequence[float], seed: int, suspects: frozenset[int]) -> Iterable[Step]:
+    def steps(self, rates: Sequence[float], seed: int, exposed: bool) -> Iterable[Step]:
         launches = []
         for index, table in enumerate(self._tables):
             first = index * AVERAGES_PER_LAUNCH
             launches.append(functools.partial(self._launch, table, rates[first : first + AVERAGES_PER_LAUNCH], seed))
         return launches
 
-    def rebind(self, sources: Sequence[torch.Tensor] | None) -> bool:
+    def rebind(self, sources: list[torch.Tensor]) -> bool:
         if not sources:
             return True
         addresses = flat_addresses(sources)

@@ -64,14 +64,9 @@ class Mirrors:
             # `_MirrorBatch.copy_edits` holds two temporaries of each dtype, and a mask.
             bytes_per_element = 2 * averages[0].element_size() + 2 * mirrors[0].element_size() + 1
             limits = limits_for(averages[0], bytes_per_element)
-            for batch in split_into_batches(pairs, range(len(pairs)), limits):
+            for batch in split_into_batches(pairs, limits):
                 found.append(_MirrorBatch(batch, mirrors))
         return found
-
-
-def copy_edits(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """For each (average, mirror), take what was written to the mirror into the average. Needs inference mode."""
-    Mirrors(pairs).copy_edits()
 
 
 class _MirrorBatch:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -20,7 +20,6 @@ Step = Callable[[], object]
 _CALL = getattr(operator, "call", operator.methodcaller("__call__"))
 
 NO_SOURCE: Any = None  # Stands in a pair that is kept without its source.
-NO_SUSPECTS: frozenset[int] = frozenset()
 
 
 class Pair(NamedTuple):
@@ -31,13 +30,14 @@ class Pair(NamedTuple):
     averaged: bool  # False for a leaf that every update copies, such as a counter.
     position: int = 0  # Where the first element stands in the stream of rounding noise. See rounding.py.
     mirror: Tensor | None = None  # A cast copy of the first target. See mirrors.py.
+    place: int = 0  # The pair's index among those of its pass, which sets it.
 
     def with_source(self, source: Tensor) -> "Pair":
-        return Pair(self.targets, source, self.averaged, self.position, self.mirror)
+        return Pair(self.targets, source, self.averaged, self.position, self.mirror, self.place)
 
 
 class Kernel(Protocol):
-    """The arithmetic for pairs that agree in devices and dtypes. It is built from them, their places, and a `Flag`.
+    """The arithmetic for some pairs. It is built from them and a `Flag`.
 
     Every kernel computes `a += rate * (b - a)`, where `a` is an element of an average and `b` is that of its source.
     A kernel *skips* if it has a flag, and None in its place otherwise. That decides what it does with other values:
@@ -47,24 +47,25 @@ class Kernel(Protocol):
     - Without skipping, an infinite `a` becomes `b`, where the formula would take inf - inf.
     """
 
-    name: str
+    name: str  # Empty if it only copies.
+    places: list[int]  # Of its pairs.
     # A fused kernel works on raw pointers, and so needs no inference mode. Its steps also take in the edits of each
     # pair's mirror and write the mirror again, as mirrors.py lays down. It gets only those that pass `has_flat_mirror`.
     is_fused: bool
 
-    def steps(self, rates: Sequence[float], seed: int, suspects: frozenset[int]) -> Iterable[Step]:
+    def steps(self, rates: Sequence[float], seed: int, exposed: bool) -> Iterable[Step]:
         """The writes of one update. Each must be made before the next is asked for, in inference mode if need be.
 
         Only the steps themselves write an average, and asking again gives as many. So an update that was
         interrupted can be finished by skipping the steps that were made, as `run_remaining` does.
 
-        `suspects` has the places of the pairs that may have values that are not finite. A fused kernel sees for itself.
+        The arguments are those of `Pass.run`.
         """
 
-    def rebind(self, sources: Sequence[Tensor] | None) -> bool:
+    def rebind(self, sources: list[Tensor]) -> bool:
         """Read from these tensors, one for each pair and laid out as its source was, and hold no older one.
 
-        After None, the kernel is not run until it has others. The pass keeps the current sources alive.
+        After an empty list, the kernel is not run until it has others. The pass keeps the current sources alive.
 
         Returns:
             False if the kernel cannot read them, in which case the pass drops it.
@@ -79,11 +80,26 @@ def run_remaining(steps: Iterable[Step], done: list[object]) -> None:
     done.extend(map(_CALL, remaining))
 
 
-def pick(items: list[_T], places: Sequence[int]) -> list[_T]:
-    """The items at these places, which are distinct and in order. For all the places, that is the list itself."""
-    if len(places) == len(items):
-        return items
-    return [items[place] for place in places]
+def pick(items: list[_T], indices: Sequence[int]) -> list[_T]:
+    return [items[index] for index in indices]
+
+
+def grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]]:
+    """The items in lists, one for each value of the key."""
+    groups: dict[Hashable, list[_T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def kind_of(pair: Pair) -> Hashable:
+    """Equal for pairs that one operation can take together.
+
+    On a device, torch takes a whole list one tensor at a time if any of them is not dense. So those stand apart.
+    """
+    target, source = pair.targets[0], pair.source
+    is_apart = target.device == source.device and not memory.dense_alike([*pair.targets, source])
+    return target.device, source.device, target.dtype, source.dtype, pair.averaged, is_apart
 
 
 def columns_of(rows: Iterable[Sequence[Tensor]]) -> list[list[Tensor]]:

@@ -15,59 +15,54 @@ from .._base import memory
 from .._base.copies import copier
 from .._base.torch_private import inference_mode
 from .batch import Limits, split_into_batches
-from .pairs import Pair, Step, pick
+from .pairs import Kernel, Pair, Step, pick
 
 BUFFER_BYTES = 2**24
 _ALIGNMENT = 64  # In elements. A buffer that is cut from a larger one starts on a cache line.
 
 
 class Staged:
-    """Pairs on two devices, which agree in those and in their dtypes.
+    """A `Kernel` for pairs on two devices, which agree in those and in their dtypes. It leaves mirrors to the pass.
 
-    It owns the two buffers, and for each batch a pass from the batch's place in a buffer to the averages. `make_pass`
-    builds a `Pass`, whose module imports this one.
+    It owns the two buffers. `choose` gives it kernels for each batch, which read that batch's place in a buffer.
     """
 
-    def __init__(self, pairs: Sequence[Pair], make_pass: Callable[[list[Pair]], Any]) -> None:
+    is_fused = False
+
+    def __init__(self, pairs: Sequence[Pair], choose: Callable[[list[Pair]], list[Kernel]]) -> None:
         first = pairs[0]
+        self.places = [pair.place for pair in pairs]
         self._sources = [pair.source for pair in pairs]
         total = sum(source.numel() for source in self._sources)
         length = min(BUFFER_BYTES // first.source.element_size(), total)
-        buffers = [buffer_like(first.source, length, first.targets[0].device) for _ in range(2)]
+        self._buffers = [buffer_like(first.source, length, first.targets[0].device) for _ in range(2)]
 
         self._transfers: list[Transfer] = []
-        self.passes = []
-        with torch.inference_mode(False), torch.no_grad():
-            self._batches = split_into_batches(pairs, range(len(pairs)), Limits(batch=length, piece=length))
-            for index, batch in enumerate(self._batches):
-                parts = batch.parts(buffers[index % 2])
-                self._transfers.append(Transfer(parts, batch.sources(self._sources)))
-                local_pairs = [
-                    Pair(piece.targets, part, first.averaged, piece.position)
-                    for piece, part in zip(batch.pieces, parts)
-                ]
-                self.passes.append(make_pass(local_pairs))
+        self._kernels: list[list[Kernel]] = []
+        self._batches = split_into_batches(pairs, Limits(batch=length, piece=length))
+        for index, batch in enumerate(self._batches):
+            parts = batch.parts(self._buffers[index % 2])
+            self._transfers.append(Transfer(parts, batch.sources(self._sources)))
+            local_pairs = [
+                Pair(piece.targets, part, first.averaged, piece.position, place=self.places[piece.pair_index])
+                for piece, part in zip(batch.pieces, parts)
+            ]
+            self._kernels.append(choose(local_pairs))
+        self.name = self._kernels[0][0].name
 
-    def rebind(self, sources: Sequence[Tensor] | None) -> None:
-        """As `Pass.rebind`."""
-        self._sources = list(sources or ())
+    def rebind(self, sources: list[Tensor]) -> bool:
+        self._sources = sources
+        return True
 
-    def take_skipped(self, wait: bool) -> int | None:
-        """As `Pass.take_skipped`."""
-        found = None
-        for batch, local_pass in zip(self._batches, self.passes):
-            if (index := local_pass.take_skipped(wait)) is not None:
-                found = batch.pieces[index].place
-        return found
-
-    def steps(self, rates: Sequence[float], seed: int) -> Iterator[Step]:
-        """The steps of each batch's pass, given once the batch has arrived and the next is on its way."""
+    def steps(self, rates: Sequence[float], seed: int, exposed: bool) -> Iterator[Step]:
+        """The steps of each batch's kernels, given once the batch has arrived and the next is on its way."""
         arrivals = self._start_transfer(0)
-        for index, local_pass in enumerate(self.passes):
+        for index, kernels in enumerate(self._kernels):
             next_arrivals = self._start_transfer(index + 1)
             for event in arrivals:
                 event.synchronize()
-            yield from local_pass.steps(rates, seed)
+            for kernel in kernels:
+                yield from kernel.steps(rates, seed, exposed)
             arrivals = next_arrivals
 
     def _start_transfer(self, index: int) -> list[Any]:

@@ -11,8 +11,8 @@ from torch import Tensor
 from .._base import torch_private
 from .flag import Flag
 from .foreach import Foreach
+from .mirrors import Mirrors
 from .pairs import Pair, run_remaining
-from .route import Route
 
 _RATES = [0.3, 0.1]
 _MARGIN = 16  # The elements on each side of a tensor, which no kernel may write.
@@ -38,14 +38,14 @@ class _Case:
     def __init__(self, size: int, device: torch.device, target: torch.dtype, source: torch.dtype) -> None:
         self._device = device
         self._memory: list[Tensor] = []
-        self._pairs = []
+        self._pairs: list[Pair] = []
         for count, shift in ((size // 8, 1), (size, 0)):
             averages = [self._ramp(-3, 2, count, target, shift), self._ramp(4, 1, count, target, shift)]
             live = self._ramp(5, -1, count, source, shift)
             live[1] = averages[0][1] = averages[1][1] = -torch.inf  # A mask, which is not reported.
             averages[0][2] = torch.inf
             averages[1][3] = torch.nan
-            self._pairs.append(Pair(averages, live, averaged=True, position=count))
+            self._pairs.append(Pair(averages, live, averaged=True, position=count, place=len(self._pairs)))
 
         long = self._pairs[1]
         mirror = self._ramp(0, 0, size, source, shift=0).copy_(long.targets[0])
@@ -63,9 +63,11 @@ class _Case:
 
     def run(self, kernel_class: Any, skips: bool) -> tuple[Tensor, int | None]:
         """All the memory after one update, and the place that was reported."""
-        flags = {self._device: Flag(self._device)} if skips else {}
-        places = [0, 1]
-        route = Route(self._pairs, [(places, kernel_class(self._pairs, places, flags.get(self._device)))], flags)
-        run_remaining(route.steps(_RATES, 1, [pair.source for pair in self._pairs], more=()), done=[])
-        reported = flags[self._device].take(wait=True) if skips else None
+        flag = Flag(self._device) if skips else None
+        long: Any = self._pairs[1]
+        mirrors = Mirrors([] if kernel_class.is_fused else [(long.targets[0], long.mirror)])
+        mirrors.copy_edits()
+        run_remaining(kernel_class(self._pairs, flag).steps(_RATES, 1, False), done=[])
+        mirrors.write()
+        reported = flag.take(wait=True) if flag else None
         return torch.cat([tensor.double() for tensor in self._memory]), reported

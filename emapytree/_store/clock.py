@@ -18,38 +18,30 @@ _MEMORY = struct.Struct(f"<{len(COUNTERS)}q{SETTINGS_BYTES}s")
 _SETTINGS_START = _MEMORY.size - SETTINGS_BYTES
 
 
-class Tick(NamedTuple):
-    """The three counts that a schedule is given for one update. During the warm-up, `t` is 0 or less."""
-
-    t: int  # The steps since the warm-up.
-    n: int  # The steps since the last applied update.
-    u: int  # The applied updates since the warm-up, this one included.
-
-
 class Counts(NamedTuple):
     """Where an average stands at one moment."""
 
     step: int = 0  # The calls of `update`, applied or not.
     initted: int = 0  # 1 once the average has been updated, reset or loaded.
     applied_at: int = 0  # The step of the last applied update.
-    gap: int = 0  # That update's `n`.
-    updates: int = 0  # That update's `u`.
+    gap: int = 0  # The steps between that update and the one before: its `n`.
+    updates: int = 0  # The applied updates since the warm-up: its `u`.
     passes: int = 0  # The runs of the kernels so far, which seed stochastic rounding.
     mean_step: float = 0.0  # See lag.py.
     is_given: bool = False  # Whether the average is weights that the user gave, which no update has moved yet.
 
-    def tick(self, step: int, warm_up: int) -> Tick:
-        """The counts for an update at this step, which is numbered from 1. The warm-up is steps 1 to `warm_up`."""
+    def tick(self, step: int, warm_up: int) -> tuple[int, int, int]:
+        """The `t`, `n` and `u` of schedules.py for an update at this step. The warm-up is steps 1 to `warm_up`."""
         t = step - warm_up
         if t <= 0:
-            return Tick(t, 0, 0)
+            return t, 0, 0
         if step == self.applied_at:  # `get_current_decay` asks about the update that was just made.
-            return Tick(t, max(1, min(self.gap, t)), max(1, self.updates))
-        return Tick(t, min(step - self.applied_at, t), self.updates + 1)
+            return t, max(1, min(self.gap, t)), max(1, self.updates)
+        return t, min(step - self.applied_at, t), self.updates + 1
 
-    def after_update(self, step: int, tick: Tick, rate: float) -> "Counts":
+    def after_update(self, step: int, n: int, u: int, rate: float) -> "Counts":
         mean_step = rate * step + (1 - rate) * self.mean_step
-        return Counts(step, 1, step, tick.n, tick.u, self.passes + 1, mean_step)
+        return Counts(step, 1, step, n, u, self.passes + 1, mean_step)
 
     def at_step(self, step: int, timing: Timing) -> "Counts":
         """The counts of a regular run after so many steps."""

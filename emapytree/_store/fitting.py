@@ -114,12 +114,12 @@ def _empty_slot(paths: list[str], leaf: Any, rule: str | None, copied_by_default
 
 def _place_side_by_side(slots: list[Slot], held: set[int]) -> None:
     """Lay the new small averages out as _kernels/joined.py wants them. The `held` tensors stay where they are."""
-    by_dtypes: dict[tuple[torch.dtype, torch.dtype], list[Slot]] = {}
+    by_kind: dict[tuple[str, torch.dtype, torch.dtype], list[Slot]] = {}
     for slot in slots:
-        if slot.rule == "average" and id(slot.tensors[0]) not in held and memory.is_small(slot.tensors[0]):
-            by_dtypes.setdefault((slot.spec.dtype, slot.tensors[0].dtype), []).append(slot)
-    for alike in by_dtypes.values():
-        alike.sort(key=lambda slot: memory.row_shape(slot.tensors[0]))
+        if id(slot.tensors[0]) not in held and memory.is_small(slot.tensors[0]):
+            by_kind.setdefault((slot.rule, slot.spec.dtype, slot.tensors[0].dtype), []).append(slot)
+    for alike in by_kind.values():
+        alike.sort(key=lambda slot: slot.tensors[0].shape[1:])
         columns = [memory.side_by_side(list(column)) for column in zip(*(slot.tensors for slot in alike))]
         for slot, tensors in zip(alike, zip(*columns)):
             slot.tensors = list(tensors)

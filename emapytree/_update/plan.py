@@ -1,7 +1,7 @@
 """`Plan`: the live leaves paired with their averages. Making one costs far more than a small update, so it is kept."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import cached_property
 from operator import is_
 from typing import Any
@@ -14,9 +14,11 @@ from .._guard import Guard
 from .._kernels import Pair, Pass
 from .._read import modes
 from .._read.targets import Targets
+from .._read.view import View
 from .._store.store import Slot, Store
 from .._tree import leaves, sharding
 from .._tree.walk import Walk
+from .overlap import Overlapped
 from .retrace import Retrace
 
 # A guard is costly to build, and useless for a tree that is new at each update. So a tree that was rebound gets one
@@ -27,67 +29,69 @@ _CALLS_TO_GUARD = 8
 class Plan:
     """One tree's leaves, paired with the slots of a store that fits it.
 
-    Its pass has raw pointers. Use it only right after the plan was made, or `holds` or `rebind` has said yes.
+    Its pass has raw pointers. Use it only right after the plan was made, or `follows` has said yes.
 
     Args:
         walk: A fresh walk of the tree.
         store: A store that has been checked against it.
-        mirrors: The view's casts of the averages, which the pass keeps current too.
-        skips: Whether the pass leaves out live values that are not finite.
+        view: The average's view, whose mirrors the pass keeps current too.
+        on_nonfinite: As for `EMAPytree`.
+        overlap: Whether to run in the background. With a view it never does, since nothing could make that wait.
 
     Attributes:
-        paths: The first path of each pair, by its place in the pass.
+        is_exposed: Whether the user has had the averages since the last update, and may have written anything to them.
         adapters: By prefix, the layers whose trained adapters can be merged into their weights, as LoRA's can.
-        sharded_modules: Those that must be prepared before their shards are read.
     """
 
-    def __init__(self, walk: Walk, store: Store, mirrors: Mapping[Slot, Tensor], skips: bool) -> None:
-        self.tree = walk.tree
-        self.mirrors = mirrors
+    def __init__(self, walk: Walk, store: Store, view: View | None, on_nonfinite: str, overlap: bool) -> None:
+        self._tree = walk.tree
         self._store = store
-        self._skips = skips
+        self._mirrors = view.mirrors if view else {}
+        self._has_view = self.is_exposed = view is not None
+        self._on_nonfinite = on_nonfinite
+        self._overlaps = overlap and view is None
         self._iterators = walk.iterators
         self._walk: Walk | None = walk
         self._targets: Targets | None = None
 
         self._slots = [slot for slot in store.slots if slot.rule != "keep"]
-        self.paths = [slot.paths[0] for slot in self._slots]
-        self._leaves = [walk.leaves[path] for path in self.paths]
-        self._work: Pass | None = None
+        self._paths = [slot.paths[0] for slot in self._slots]
+        self._leaves = [walk.leaves[path] for path in self._paths]
+        self._work: Any = None  # The pass, once an update has needed it.
         self._work_is_bound = False  # Whether `_work` reads the current leaves.
         # A copy of a leaf goes stale, and a view of a JAX array would keep its owner from donating it.
         self._may_hold_sources = all(map(leaves.is_viewable, self._leaves))
 
         self.adapters = modes.adapters(walk)
-        self.sharded_modules = walk.sharded_modules
+        self._sharded_modules = walk.sharded_modules
         self._frozen = [walk.leaves[path] for path in store.frozen]
         self._averages = [tensor for slot in store.slots for tensor in slot.tensors]
         self._guard: Guard | None = Guard(walk, self._averages)
-        self._retrace = Retrace(walk, store, self.paths)
+        self._retrace = Retrace(walk, store, self._paths)
         self._unchanged_calls = 0
 
     # Keeping up with the tree.
 
-    def holds(self, tree: Any) -> bool:
-        """Whether this is the plan's tree, and it and the averages are exactly as the plan found them."""
-        return tree is self.tree and self._guard is not None and self._guard.holds() and not self._has_thawed()
+    def follows(self, tree: Any) -> bool:
+        """Whether the plan serves this tree: the same one unchanged, or one that differs only in its arrays."""
+        if self._overlaps:
+            self.wait()
+        if self._frozen and any(leaf.requires_grad for leaf in self._frozen):
+            return False  # A parameter that `trainable_only` left out has thawed.
+        is_unchanged = tree is self._tree and self._guard is not None and self._guard.holds()
+        return is_unchanged or self._rebind(tree)
 
-    def _has_thawed(self) -> bool:
-        """Whether a parameter that `trainable_only` left out has come to need gradients."""
-        return bool(self._frozen) and any(leaf.requires_grad for leaf in self._frozen)
-
-    def rebind(self, tree: Any) -> bool:
-        """Read this tree from now on, if it differs from the last one only in which arrays are its leaves."""
+    def _rebind(self, tree: Any) -> bool:
         self._guard = None
-        found = None if self._has_thawed() else self._retrace.leaves_of(tree)
+        found = self._retrace.leaves_of(tree)
         if found is None:
             return False
-        is_unchanged = tree is self.tree and all(map(is_, found, self._leaves))
+        is_unchanged = tree is self._tree and all(map(is_, found, self._leaves))
         self._work_is_bound = False
         self._walk = None
         self._targets = None
         self._leaves = found
-        self.tree = tree
+        self._tree = tree
 
         self._unchanged_calls = self._unchanged_calls + 1 if is_unchanged else 0
         if self._unchanged_calls == _CALLS_TO_GUARD:
@@ -96,9 +100,9 @@ class Plan:
         return True
 
     def walk(self) -> Walk:
-        """A walk of the current tree. After `rebind`, it is made only when someone asks."""
+        """A walk of the current tree. After `_rebind`, it is made only when someone asks."""
         if self._walk is None:
-            self._walk = Walk(self.tree, self._iterators)
+            self._walk = Walk(self._tree, self._iterators)
         return self._walk
 
     def targets(self) -> Targets:
@@ -107,35 +111,47 @@ class Plan:
             self._targets = Targets(self.walk(), self._store)
         return self._targets
 
-    # The pass.
+    # An update is `prepare`, `run` and `release`.
 
-    def work(self) -> Pass:
-        """The pass that updates the averages from the current leaves. Call `release` after it has run."""
+    def prepare(self, is_first: bool) -> None:
+        """Have the pass read the current leaves, or raise what `on_nonfinite="raise"` asks for."""
+        if self._sharded_modules:  # FSDP and ZeRO may need their shards made current before those are read.
+            sharding.before_update(self._sharded_modules)
         if self._work is None:
-            self._work = Pass(list(map(self._pair, self._slots, self._sources())), self._skips)
+            pairs = list(map(self._pair, self._slots, self._sources()))
+            self._overlaps = self._overlaps and Overlapped.can_take(pairs)
+            self._work = (Overlapped if self._overlaps else Pass)(pairs, skips=self._on_nonfinite == "skip")
         elif not self._work_is_bound:
             self._work.rebind(self._sources())
         self._work_is_bound = True
-        return self._work
+        if self._on_nonfinite == "raise":
+            self._refuse_nonfinite(self._work.find_nonfinite())
+        elif is_first and self._on_nonfinite == "skip" and self.walk().modules:
+            self._take_masks()
+
+    def run(self, rates: Sequence[float], seed: int, done: list[object]) -> None:
+        """As `Pass.run`."""
+        self._work.run(rates, seed, done, self.is_exposed)
+        self.is_exposed = self._has_view
 
     @torch.inference_mode()
-    def take_masks(self) -> None:
-        """Give the buffers' averages the infinities that the buffers have, so that a pass does not find them new."""
+    def _take_masks(self) -> None:
+        """The model may have been loaded since the average was built, so a buffer's infinities are not news."""
         for slot, leaf, source in zip(self._slots, self._leaves, self._sources()):
             is_buffer = type(leaf) is Tensor
             if is_buffer and slot.rule == "average" and source.element_size() > 1:  # `isinf` can fail on float8.
-                for average in (*slot.tensors, self.mirrors.get(slot)):
+                for average in (*slot.tensors, self._mirrors.get(slot)):
                     if average is not None:
                         live = source.to(average)
                         average.copy_(live.where(live.isinf(), average))
 
     def _sources(self) -> list[Tensor]:
-        return leaves.as_tensors(self.paths, self._leaves)
+        return leaves.as_tensors(self._paths, self._leaves)
 
     def _pair(self, slot: Slot, source: Tensor) -> Pair:
         # A leaf's rounding noise follows from its path, and so does not depend on the order of the tree.
         position = zlib.crc32(slot.paths[0].encode(errors="replace"))
-        return Pair(slot.tensors, source, slot.rule == "average", position=position, mirror=self.mirrors.get(slot))
+        return Pair(slot.tensors, source, slot.rule == "average", position=position, mirror=self._mirrors.get(slot))
 
     def release(self) -> None:
         """Let go of the tensors that were made of leaves which may not be held between updates."""
@@ -144,16 +160,24 @@ class Plan:
         for device in self._gpus:  # JAX knows nothing of torch's streams, and could reuse memory that they read.
             torch.cuda.current_stream(device).synchronize()
         self._work_is_bound = False
-        self._work.rebind(None)
+        self._work.rebind([])
 
     @cached_property
     def _gpus(self) -> set[torch.device]:
         return {slot.spec.device for slot in self._slots if slot.spec.device.type == "cuda"}
 
-    @property
-    def last_work(self) -> Pass | None:
-        """The pass, if one has been asked for."""
-        return self._work
+    def wait(self) -> None:
+        """Return once no update is in the background, or raise what that update raised."""
+        if self._overlaps and self._work is not None:
+            self._work.wait()
+
+    def take_skipped(self, wait: bool) -> str | None:
+        """The path of a leaf of which an update has left something out, as by `Pass.take_skipped`."""
+        place = None if self._work is None else self._work.take_skipped(wait)
+        return None if place is None else self._paths[place]
+
+    def kernel_names(self) -> set[str]:
+        return self._work.names() if self._work else set()
 
     # What is refused before a pass runs.
 
@@ -167,12 +191,14 @@ class Plan:
                 found[prefix] = layer
         return found
 
-    def find_nonfinite(self) -> str | None:
-        """Where the live tree has a NaN or an infinity that its average lacks, for a message. All ranks agree."""
-        place = self.work().find_nonfinite()
-        if not sharding.any_rank(place is not None, self._process_groups):
-            return None
-        return "another rank's part of the tree" if place is None else name(self.paths[place])
+    def _refuse_nonfinite(self, place: int | None) -> None:
+        """Raise if any rank has found a place."""
+        if sharding.any_rank(place is not None, self._process_groups):
+            where = "another rank's part of the tree" if place is None else name(self._paths[place])
+            raise FloatingPointError(
+                f"{where} has a NaN or an infinity that its average does not. The average is unchanged. Restore the "
+                f"weights, or use on_nonfinite='skip'."
+            )
 
     @cached_property
     def _process_groups(self) -> list[sharding.Group]:

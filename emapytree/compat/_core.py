@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._average import Average
-from .._base.errors import names, warn
+from .._base.errors import names
 from .._read import swap
 from .._read.supplied import SuppliedView
 from .._store.clock import Counts
@@ -22,7 +22,7 @@ class Core(Average):
     def __init__(self, live: Any, target: SuppliedView, rules: Mapping[str, str]) -> None:
         super().__init__(live, empty_store(rules), [Constant(0)], target, on_nonfinite="propagate")
         self._clock.set(Counts(initted=1))
-        self._warned.add("still")
+        self._notices.given.add("still")
         self._mark_view()
 
     def update(self, decay: float) -> None:
@@ -37,9 +37,9 @@ class Core(Average):
         if swap.OPEN:
             swap.refuse_inside(self, action, plan.walk())
         merged = [prefix[:-1] for prefix, layer in plan.averaged_adapters.items() if layer.merged]
-        if merged and "merged" not in self._warned:
-            self._warned.add("merged")
-            warn(
+        if merged:
+            self._notices.once(
+                "merged",
                 f"the adapters of {names(merged)} are merged into their weights, so the average will count them "
-                f"twice. Unmerge them first, as they are in training."
+                f"twice. Unmerge them first, as they are in training.",
             )

@@ -100,17 +100,6 @@ def test_a_leaf_that_is_not_dense_is_kept_out_of_the_lists_of_the_others(rate):
     assert {frozenset(map(len, tensors)) for tensors in traffic.lists} == {frozenset([2**22]), frozenset([64])}
 
 
-def test_small_leaves_are_looked_at_together_even_beside_a_mask():
-    def operations(count):
-        pairs = pairs_of([torch.randn(shape) for shape in [(4,), (4, 4)] * count])
-        pairs[0].source[0] = -math.inf
-        pairs[0].targets[0].copy_(pairs[0].source)
-        return third_update(Pass(pairs, skips=True)).operations
-
-    assert operations(3) == operations(100)
-    assert "where" not in operations(3)
-
-
 def test_a_pair_is_quick_again_once_its_values_are_finite():
     pairs = pairs_of(sources())
     work = Pass(pairs, skips=True)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from emapytree._kernels import Pair, Pass, choice, cpu, passes, staging, threads
+from emapytree._kernels import Pair, Pass, choice, cpu, staging, threads
 
 from helpers import python, run_script
 
@@ -73,19 +73,10 @@ def test_both_kernels_give_the_same_bits(live, store, monkeypatch):
     ],
     ids=["dense", "with gaps", "complex", "copied"],
 )
-def test_a_pass_knows_its_kernels_before_it_has_run(source, is_averaged, names):
+def test_a_pass_names_its_kernels(source, is_averaged, names):
     work = Pass([Pair([source.clone()], source, is_averaged)], skips=True)
-    assert work.names() == names
     work.run([0.5], 0)
     assert work.names() == names
-
-
-def test_a_pass_that_has_said_that_it_reads_no_pointers_never_does(monkeypatch):
-    monkeypatch.setenv("EMAPYTREE_KERNEL", "foreach")
-    work = halfway()
-    monkeypatch.setenv("EMAPYTREE_KERNEL", "auto")
-    work.run([0.5], 0)
-    assert work.names() == {"foreach"}
 
 
 def test_the_kernel_writes_nothing_outside_its_leaves():
@@ -156,7 +147,7 @@ def test_a_trial_that_was_cut_short_is_made_again(error, match, untried, monkeyp
 def test_an_unknown_kernel_name_is_refused(monkeypatch):
     monkeypatch.setenv("EMAPYTREE_KERNEL", "fastest")
     with pytest.raises(ValueError, match="EMAPYTREE_KERNEL"):
-        halfway()
+        halfway().run([0.5], 0)
 
 
 @pytest.mark.parametrize("store", [torch.float32, torch.bfloat16])
@@ -174,7 +165,7 @@ def test_staging_through_bounded_buffers_changes_no_bit(store, kernel, monkeypat
 
     monkeypatch.setattr(staging, "BUFFER_BYTES", 50_000)
     monkeypatch.setattr(staging, "buffer_like", buffer_like)
-    monkeypatch.setattr(passes, "crosses_devices", crosses_devices)
+    monkeypatch.setattr(choice, "crosses_devices", crosses_devices)
     staged = averaged(torch.bfloat16, store)
     same_averages(staged, direct)
     assert [(buffer.dtype, buffer.nbytes) for buffer in buffers] == [(torch.bfloat16, 50_000)] * 2

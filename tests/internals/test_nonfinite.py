@@ -109,22 +109,6 @@ def test_a_weight_that_is_masked_in_mid_run_keeps_its_average():
     assert pairs[3].targets[0][6:9].tolist() == [3 - 2 * 0.75**4, 1.5, 3 - 2 * 0.75**4]
 
 
-@pytest.mark.parametrize(("skips", "written"), [(True, math.nan), (True, math.inf), (False, -math.inf)])
-@pytest.mark.parametrize("where", ["average", "inference tensor", "mirror"])
-def test_what_the_user_writes_into_an_average_gives_way_to_a_finite_live_value(where, skips, written):
-    with torch.inference_mode(where == "inference tensor"):
-        pairs = plain_pairs(live=BF16)
-        if where == "mirror":
-            pairs[4] = pairs[4]._replace(mirror=torch.ones(5, dtype=BF16))
-        work = Pass(pairs, skips)
-        for seed in range(2):
-            work.run([0.25], seed)
-        (pairs[4].mirror if where == "mirror" else pairs[4].targets[0]).detach()[0] = written
-    work.run([0.25], 2)
-    assert pairs[4].targets[0][:2].tolist() == [3, 3 - 2 * 0.75**3]
-    assert work.take_skipped(wait=True) is None
-
-
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float8_e5m2], ids=str)
 @pytest.mark.parametrize("rate", [0.0, 0.25, 1.0])
 @pytest.mark.parametrize("skips", [True, False])

@@ -107,12 +107,10 @@ def test_the_look_for_nans_takes_a_few_operations_and_one_wait(as_on_a_device):
         sources = [torch.ones(3, dtype=dtype) for dtype in (F32, BF16, torch.int64) for _ in range(count)]
         sources[0][0] = mask
         work = Pass([Pair([source.clone()], source, source.is_floating_point()) for source in sources], skips=False)
-        if mask:
-            work.find_nonfinite()  # A new suspect costs a second wait.
         as_on_a_device.clear()
         with Meter() as meter:
             assert work.find_nonfinite() is None
-        assert len(as_on_a_device) == 1
+        assert len(as_on_a_device) == 1 + bool(mask)  # A suspect costs a second wait.
         sources[count + 1][2] = math.nan
         assert work.find_nonfinite() == count + 1
         return meter.operations
@@ -123,5 +121,5 @@ def test_the_look_for_nans_takes_a_few_operations_and_one_wait(as_on_a_device):
 
 def test_a_norm_that_overflows_is_only_a_suspect(as_on_a_device):
     huge = torch.full((9,), 6e4).half()
-    assert nonfinite.look_finite([huge]).tolist() == [False]
+    assert nonfinite.suspects([([7], [huge])]) == {7}
     assert Pass([Pair([torch.zeros(9)], huge, True)], skips=False).find_nonfinite() is None

@@ -99,8 +99,8 @@ def test_new_sources_are_read_and_old_ones_freed(live, skips):
         old = [weakref.ref(source) for source in work.sources]
         new = [*sources(live), torch.tensor(step)]
         if step % 2:
-            work.rebind(None)
-            assert not any(reference() is not None for reference in old) and work.names()
+            work.rebind([])
+            assert not any(reference() is not None for reference in old)
         work.rebind(new)
         assert not any(reference() is not None for reference in old)
         assert work.find_nonfinite() is None
@@ -172,8 +172,8 @@ def finishes_exactly(pairs, rates):
         for tensor, values in zip(written, start):
             tensor.copy_(values)
         done = []
-        if not interrupted(lambda done=done: work.run(rates, 3, done), point, every_event=True):
+        if not interrupted(lambda done=done: work.run(rates, 3, done, True), point, every_event=True):
             return point
-        work.run(rates, 3, done)
+        work.run(rates, 3, done, True)
         assert all(map(torch.equal, written, expected)), point
         point += 1

@@ -24,7 +24,7 @@ def test_an_unchanged_tree_is_planned_once_and_a_skipped_step_looks_at_nothing(m
 
 def test_a_change_of_mode_is_no_change_of_the_tree(monkeypatch):
     ema = started(net())
-    monkeypatch.setattr(Plan, "rebind", None)
+    monkeypatch.setattr(Plan, "_rebind", None)
     for mode in (torch.inference_mode(), torch.no_grad(), torch.autocast("cpu")):
         with mode:
             ema.update()

@@ -18,9 +18,8 @@ for target, source in zip(cuda.BITS, reversed(cuda.BITS)):
     live[1][3] = torch.nan
     found = [Pair([a.clone(), a.clone()], b, True, position=2**32 - 5) for a, b in zip(old, live)]
     expected = copy.deepcopy(found)
-    places = range(len(sizes) + 1)
     for kernel, pairs in ((cuda.Fused, found), (Foreach, expected)):
-        run_remaining(kernel(pairs, places, None).steps([0.1, 0.7], 5, frozenset(places)), [])
+        run_remaining(kernel(pairs, None).steps([0.1, 0.7], 5, exposed=True), [])
     for index, weight in enumerate([0.1, 0.7]):
         ours, theirs = (torch.cat([p.targets[index] for p in pairs]).double() for pairs in (found, expected))
         exact = (1 - weight) * torch.cat(old).double() + weight * torch.cat(live).double()

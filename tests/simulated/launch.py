@@ -19,13 +19,11 @@ from device import block_of, for_real
 DTYPES = {bits: dtype for dtype, bits in cuda.BITS.items()}
 
 
-def by_foreach(pairs, rates, seed, flag=None, places=None):
-    """With every pair taken for a suspect, so that nothing rests on a look."""
-    places = places or range(len(pairs))
+def by_foreach(pairs, rates, seed, flag=None):
     mirrors = Mirrors((pair.targets[0], pair.mirror) for pair in pairs if pair.mirror is not None)
     with torch.inference_mode():
         mirrors.copy_edits()
-        run_remaining(Foreach(pairs, places, flag).steps(rates, seed, frozenset(places)), [])
+        run_remaining(Foreach(pairs, flag).steps(rates, seed, exposed=True), [])
         mirrors.write()
 
 
@@ -63,13 +61,13 @@ class Kernel:
             source, mirror = (at and tensor_at(at, size, live) for at in (row[cuda.SOURCE], row[cuda.MIRROR]))
             targets = [tensor_at(at, size, target) for at in row[cuda.TARGETS :]]
             position = row[cuda.POSITION] + offset - rounding.offset(0)
-            return Pair(targets, source, True, position, mirror if row[cuda.MIRROR] else None)
+            return Pair(targets, source, True, position, mirror if row[cuda.MIRROR] else None, row[cuda.NUMBER] - 1)
 
         def work():
             with for_real():
                 address = rows[0][cuda.FLAG]
                 flag = types.SimpleNamespace(word=tensor_at(address, 1, torch.int32)) if address else None
-                by_foreach(list(map(pair, rows)), rates, 0, flag, [row[cuda.NUMBER] - 1 for row in rows])
+                by_foreach(list(map(pair, rows)), rates, 0, flag)
 
         reads = blocks_of(row[cuda.SOURCE] for row in rows) | {block_of(table)}
         writes = blocks_of(at for row in rows for at in (row[cuda.FLAG], *row[cuda.MIRROR :]))

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from emapytree import EMAPytree, PostHocEMA, _average, functional
-from emapytree._kernels import passes, staging
+from emapytree import EMAPytree, PostHocEMA, functional
+from emapytree._kernels import choice, staging
 from emapytree._update import overlap as background
+from emapytree._update import plan
 
 import test_cuda
 from helpers import Reference, close, net, run, shift, started
@@ -108,16 +109,16 @@ def overlapped(device=None):
 @pytest.mark.parametrize(
     ("module", "removed", "scenario", "fault"),
     [
-        (background, "streams[device].wait_stream(torch.cuda.current_stream(device))", overlapped, "race"),
+        (background, "stream.wait_stream(torch.cuda.current_stream(device))", overlapped, "race"),
         (background, "torch.cuda.current_stream(device).wait_stream(stream)", overlapped, "race"),
         (background, "event.synchronize()", lambda: overlapped("cpu"), "race: the host"),
-        (background, "snapshot.record_stream(streams[snapshot.device])", freed_on_another_stream, "early free"),
+        (background, "tensor.record_stream(self._streams[tensor.device])", freed_on_another_stream, "early free"),
         (staging, "event.synchronize()", lambda: started(test_cuda.wide(), device="cpu"), "race: the host"),
     ],
     ids=["the side stream's wait", "the wait for it", "the worker's wait", "record_stream", "staging's wait"],
 )
 def test_the_simulation_notices_what_is_removed(machine, mutated, monkeypatch, module, removed, scenario, fault):
-    owner, name = (_average, "Overlap") if module is background else (passes, "Staged")
+    owner, name = (plan, "Overlapped") if module is background else (choice, "Staged")
     monkeypatch.setattr(owner, name, getattr(mutated(module, removed, "pass"), name))
     scenario()
     assert any(found.startswith(fault) for found in machine.faults)
@@ -125,7 +126,7 @@ def test_the_simulation_notices_what_is_removed(machine, mutated, monkeypatch, m
 
 
 def test_the_simulation_notices_a_worker_on_the_wrong_gpu(machine, mutated, monkeypatch):
-    monkeypatch.setattr(_average, "Overlap", mutated(background, "torch.cuda.set_device(gpu)", "pass").Overlap)
+    monkeypatch.setattr(plan, "Overlapped", mutated(background, "torch.cuda.set_device(self._gpu)", "pass").Overlapped)
     with pytest.raises(AssertionError):
         test_a_rank_touches_no_gpu_but_its_own(machine, "cpu")
 

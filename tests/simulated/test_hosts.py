@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 
-from emapytree._kernels import choice, staging
+from emapytree._kernels import choice
 
 from helpers import Reference, close, run, same, started
 from test_cuda import on_host
@@ -25,7 +25,7 @@ def test_an_offloaded_snapshot_pins_about_one_copy(machine, kind):
     tree = {index: torch.randn(shape, device="cuda") for index, shape in enumerate(SHAPES[kind])}
     ema = started(tree, device="cpu", overlap=True)
     size = sum(leaf.nbytes for leaf in tree.values())
-    assert size <= machine.pinned - 2 * staging.BUFFER_BYTES < 1.25 * size
+    assert size <= machine.pinned < 1.25 * size
     ema.weights()
 
 

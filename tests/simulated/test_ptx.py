@@ -11,7 +11,7 @@ from triton.runtime import driver
 
 from emapytree._kernels import Pair, Pass, choice, cuda
 from emapytree._kernels.flag import Flag
-from emapytree._kernels.pairs import NO_SUSPECTS, run_remaining
+from emapytree._kernels.pairs import run_remaining
 
 import ptx
 from launch import by_foreach
@@ -62,7 +62,7 @@ class Driver:
 def launched(pairs, rates, target="sm_80", module=cuda, fused=None, flag=None):
     """The programs that an update has run. The driver stays, since Triton calls it when it frees one."""
     driver.set_active(Driver(module, target, tensors_of(pairs, flag)))
-    run_remaining((fused or module.Fused(pairs, range(len(pairs)), flag)).steps(rates, 5, NO_SUSPECTS), [])
+    run_remaining((fused or module.Fused(pairs, flag)).steps(rates, 5, False), [])
     return driver.active.programs
 
 
@@ -86,7 +86,7 @@ def sample(store, live, copies=1):
         if mirror is not None:
             mirror[5::7] += 1
             mirror[4] = torch.nan
-        pairs.append(Pair(targets, source, True, position=2**32 - 5, mirror=mirror))
+        pairs.append(Pair(targets, source, True, position=2**32 - 5, mirror=mirror, place=place))
     return pairs
 
 
@@ -137,10 +137,10 @@ def test_one_program_serves_any_number_of_averages_and_any_rates():
 
 def test_a_kernel_reads_the_sources_that_it_is_rebound_to():
     old = sample(F32, BF16)
-    fused = cuda.Fused(old, range(len(old)), None)
+    fused = cuda.Fused(old, None)
     pairs = [pair._replace(source=torch.randn(len(pair.source) + 1).to(BF16)[1:]) for pair in old]  # Misaligned.
     before = copy.deepcopy(pairs)
-    assert fused.rebind(None) and fused.rebind([pair.source for pair in pairs])
+    assert fused.rebind([]) and fused.rebind([pair.source for pair in pairs])
     launched(pairs, [0.1], fused=fused)
     check(pairs, before, [0.1])
 
@@ -168,12 +168,12 @@ def first_update(monkeypatch):
     """Gives the kernels that a pass chooses, if a module like `cuda` is the one for its device."""
 
     def update(module, store, live):
-        def build(self, pairs, places, flag, build=module.Fused.__init__):
+        def build(self, pairs, flag, build=module.Fused.__init__):
             driver.set_active(Driver(module, "sm_80", tensors_of(pairs, flag)))
-            build(self, pairs, places, flag)
+            build(self, pairs, flag)
 
         monkeypatch.setattr(module.Fused, "__init__", build)
-        monkeypatch.setattr(choice, "compiled", lambda *names: module)
+        monkeypatch.setattr(choice, "_import", lambda *names: module)
         average = torch.zeros(3, dtype=store)
         work = Pass([Pair([average], torch.full((3,), 4, dtype=live), True)], skips=True)
         work.run([0.25], 0)
@@ -198,7 +198,7 @@ PLANTED_ERRORS = {
     "a live NaN": ("is_finite = tl.abs(live) <= largest", "is_finite = tl.abs(live) != float('inf')"),
     "an average that is NaN": ("tl.abs(value) <= largest", "tl.abs(value) != float('inf')"),
     "an infinite average without skipping": ("live, moved)", "moved, moved)"),
-    "the pair that is reported": ("place + 1, *", "1, *"),
+    "the pair that is reported": ("pair.place + 1, *", "1, *"),
 }
 
 

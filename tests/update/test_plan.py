@@ -1,6 +1,7 @@
 """A tree that changes between updates is followed, or refused with nothing changed."""
 
 import collections
+import math
 import types
 
 import pytest
@@ -186,3 +187,18 @@ def test_weights_that_are_untied_get_separate_averages():
     with pytest.raises(ValueError, match="tied"):
         ema.copy_to()
     same(tree, before)
+
+
+@pytest.mark.parametrize("written", [math.nan, -math.inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [3, 16], ids=["apart", "side by side"])
+@pytest.mark.parametrize("through", ["a held view", "a state"])
+def test_what_the_user_writes_into_an_average_gives_way_to_a_finite_live_value(written, dtype, width, through):
+    tree = {key: torch.ones(width, dtype=dtype) for key in "abcde"}
+    ema = started(tree, 0.75)
+    view = ema.ema_pytree if through == "a held view" else None
+    run(ema, 3)
+    (view["c"] if view else ema.state_dict()["average/c"]).data[1] = written
+    ema.update()
+    average = ema.weights(torch.float32)["c"]
+    assert average[1] == tree["c"][1] and average.isfinite().all()

@@ -70,3 +70,27 @@ def test_they_go_on_after_a_move_to_shared_memory_or_the_loss_of_a_layer():
         ema.update()
         reference.update(model.state_dict())
     close(ema.weights(), {key: reference.values[key] for key in model.state_dict()})
+
+
+def test_more_of_them_take_no_more_operations():
+    def operations(count):
+        ema = EMAPytree(tree(shapes=[(16,), (4, 4)] * count), schedule=0.9)
+        for _ in range(2):
+            ema.update()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            ema.update()
+        return {event.key: event.count for event in profile.key_averages() if event.key in ("aten::sum", "aten::lerp_")}
+
+    assert operations(4) == operations(100) == {"aten::sum": 2, "aten::lerp_": 2}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_they_are_updated_under_autocast(dtype):
+    live = {key: value.fill_(1) for key, value in tree(dtype).items()}
+    ema = EMAPytree(live, schedule=0.75)
+    with torch.autocast("cpu", torch.bfloat16):
+        for _ in range(4):
+            ema.update()
+            for leaf in live.values():
+                leaf.fill_(2)
+    assert all((average == 2 - 0.75**3).all() for average in ema.weights(torch.float32).values())
