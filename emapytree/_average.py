@@ -108,23 +108,23 @@ class Average:
     def _update(self, tree: Any = None, decay: float | None = None) -> None:
         """Count a step, and apply it if it is due. A step that is not due does not look at the tree."""
         self._refuse_to_write("update")
-        live = self._live if tree is None else materialize(tree)
         counts = self._counts()
+        live = self._live if tree is None else materialize(tree)
         if counts.initted and counts.step % self.update_every:
             despite_interrupts(self._clock.set, counts._replace(step=counts.step + 1))
         else:
-            self._apply_update(live, counts.step + 1, decay)
-        if live is not self._live:  # This comes last, so that a tree that was refused does not become the live one.
+            self._apply_update(live, counts, counts.step + 1, decay)
+        if tree is not None and live is not self._live:  # This comes last, so that a tree that was refused is not kept.
             self._live = live
         elif "still" not in self._notices.given:
             self._watch_for_stillness(counts.step)
 
-    def _apply_update(self, live: Any, step: int, decay: float | None = None) -> None:
+    def _apply_update(self, live: Any, counts: Counts, step: int, decay: float | None = None) -> None:
         """The whole of one update: pair the leaves with their averages, find how far to move, move, and count."""
         if self._view is not None and self._view.marks:  # The user may have loaded weights into it.
             self._take_in()
-        plan = self._current_plan(live, may_drop=True)
-        counts = self._counts()
+            counts = self._counts()
+        plan = self._current_plan(live, True)
         t, n, u = counts.tick(step, self.update_after_step)
         if t <= 0 or not counts.initted:  # The first update copies, and so do those of the warm-up.
             rates = [1.0] * len(self._schedules)
@@ -134,7 +134,7 @@ class Average:
             rates = [schedules._rate(schedule, t, n, u) for schedule in self._schedules]
         if counts.is_given or min(rates) < schedules._FLOAT32_LEAST_RATE:
             self._check_rates(rates, counts, u, decay)
-        self._move(plan, rates, counts.after_update(step, n, u, rates[0]), is_first=not counts.initted)
+        self._move(plan, rates, counts.after_update(step, n, u, rates[0]), not counts.initted)
 
     def _move(self, plan: Plan, rates: Sequence[float], counts: Counts, is_first: bool = False) -> None:
         """Do `average += rate * (live - average)` and set the clock: both, or neither, whatever interrupts."""

@@ -30,7 +30,7 @@ _COMPILERS = {"cpu": "numba", "cuda": "triton"}
 # The words of CUDA and ROCm for a call that a capture forbids. It may be another thread that is capturing.
 _CAPTURE_ERROR = "not permitted when stream is capturing"
 # On the CPU, foreach takes about this many elements at a time, so that what it has looked at is in cache for the lerp.
-_IN_CACHE = 2**20
+_IN_CACHE = 2**19
 
 
 def choose(pairs: list[Pair], flags: Mapping[torch.device, Flag], copies: bool) -> list[Kernel]:

@@ -32,7 +32,7 @@ class Flag:
         """The place that a kernel has written since the last call. Without `wait`, a device's comes late."""
         if self._on_host is None:
             self._hear_from_device(wait)
-        else:
+        elif self._on_host[0]:
             self._receive(self._on_host[0])
         if not self._number:
             return None

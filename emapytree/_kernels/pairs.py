@@ -74,7 +74,7 @@ class Kernel(Protocol):
 
 def run_remaining(steps: Iterable[Step], done: list[object]) -> None:
     """Make the steps that `done` has no entry for, and add an entry for each."""
-    remaining = islice(steps, len(done), None)
+    remaining = islice(steps, len(done), None) if done else steps
     # A `for` loop could be interrupted between a step and its entry. `extend` and `map` do both in C, where Python
     # raises no interrupt.
     done.extend(map(_CALL, remaining))

@@ -60,7 +60,7 @@ class Pass:
         """
         if done is None:
             done = []
-        action: _Action = "copy" if min(rates) == 1 else "lerp" if any(rates) else "hold"
+        action: _Action = "copy" if rates.count(1) == len(rates) else "lerp" if any(rates) else "hold"
         if action != self._action:
             self._choose(action)
         if self._is_one_fused_kernel:  # The way below would add a sixth to a small model's update.

@@ -14,8 +14,10 @@ from .lag import Timing, regular_updates
 COUNTERS = ("step", "initted", "applied_at", "gap", "updates", "passes")
 # The size is fixed, because torch.distributed.checkpoint loads into tensors of the same shape.
 SETTINGS_BYTES = 2048
-_MEMORY = struct.Struct(f"<{len(COUNTERS)}q{SETTINGS_BYTES}s")
-_SETTINGS_START = _MEMORY.size - SETTINGS_BYTES
+_SETTINGS_START = 8 * len(COUNTERS)
+# What each update writes: the counters, and the opening of the settings, which has the other two counts.
+_OPENING_BYTES = 64
+_HEAD = struct.Struct(f"<{len(COUNTERS)}q{_OPENING_BYTES}s")
 
 
 class Counts(NamedTuple):
@@ -77,14 +79,17 @@ class Clock:
     """
 
     def __init__(self, counts: Counts) -> None:
-        self._memory = bytearray(_MEMORY.size)
-        self._other_settings = b"}".ljust(SETTINGS_BYTES)  # The end of the JSON, which packing cuts to size.
+        self._written = bytearray(_HEAD.size) + b"}".ljust(SETTINGS_BYTES - _OPENING_BYTES)
+        self._memory = bytearray(self._written)
         self.set(counts)
 
     def set(self, counts: Counts) -> None:
         """It is safe to repeat after an interrupt."""
-        settings = b'{"mean_step": "%r", "given": "%d"%b' % (counts.mean_step, counts.is_given, self._other_settings)
-        self._written = _MEMORY.pack(*counts[: len(COUNTERS)], settings)
+        step, initted, applied_at, gap, updates, passes, mean_step, is_given = counts
+        opening = b'{"mean_step": "%.17g", "given": "%d"' % (mean_step, is_given)
+        _HEAD.pack_into(
+            self._written, 0, step, initted, applied_at, gap, updates, passes, opening.ljust(_OPENING_BYTES)
+        )
         self._counts = counts
         self._memory[:] = self._written
 
@@ -94,7 +99,7 @@ class Clock:
 
     def decoded(self, timing: Timing) -> Counts:
         """The counts that the memory holds. If only `step` was written, the others are made to agree with it."""
-        *counters, _ = _MEMORY.unpack(self._memory)
+        *counters, _ = _HEAD.unpack_from(self._memory)
         after_two_counters = slice(16, None)
         if self._memory[after_two_counters] != self._written[after_two_counters]:
             return saved_counts(counters, self.settings(), timing)
@@ -107,7 +112,8 @@ class Clock:
 
     def record(self, counts: Counts, settings: Mapping[str, str]) -> None:
         """`set`, with these settings from now on."""
-        self._other_settings = f", {json.dumps(settings)[1:]}".encode().ljust(SETTINGS_BYTES)
+        rest = f", {json.dumps(settings)[1:]}".encode()
+        struct.pack_into(f"{SETTINGS_BYTES - _OPENING_BYTES}s", self._written, _HEAD.size, rest.ljust(SETTINGS_BYTES))
         self.set(counts)
 
     @torch.inference_mode(False)
