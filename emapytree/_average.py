@@ -147,7 +147,8 @@ class Average:
                 view.after_update()
             self._clock.set(counts)
 
-        self._refuse_if_not_raw(plan, "update")
+        if swap.OPEN or plan.adapters:
+            self._refuse_if_not_raw(plan, "update")
         try:
             plan.prepare(is_first)
             if view is not None:
@@ -181,10 +182,8 @@ class Average:
 
     def _refuse_if_not_raw(self, plan: Plan, action: str) -> None:
         """Raise if a tree holds something else than its training weights now."""
-        if swap.OPEN:
-            swap.refuse_inside(self, action, plan.walk())
-        if plan.adapters:
-            modes.refuse_if_merged(plan.averaged_adapters, action)
+        swap.refuse_inside(self, action, plan.walk())
+        modes.refuse_if_merged(plan.averaged_adapters, action)
 
     def _refuse_to_write(self, action: str) -> None:
         if graphs.is_capturing():

@@ -179,7 +179,8 @@ class EMAPytree(AverageModule):
             return
         if decay is not None:
             decay = arguments.fraction("decay", decay)
-        self._refuse_if_attached()
+        if self._attached:
+            self._refuse_if_attached()
         self._update(None if pytree is None else self._given_or_live(pytree, "update"), decay)
 
     def adapt(self, pytree: Any = None) -> None:

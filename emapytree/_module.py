@@ -98,7 +98,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
         return [hook for hook in hooks if hook and hook.active and hook.optimizer is not None]
 
     def _refuse_if_attached(self) -> None:
-        if self._attached and self._active_hooks():
+        if self._active_hooks():
             raise RuntimeError(
                 "The average is attached to an optimizer, which updates it at each step, so update() would count the "
                 "step twice. Remove this call, or first call remove() on the handle that attach() returned."

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,20 +26,24 @@ def castable(values: Tensor, target: Tensor) -> Tensor:
     return values
 
 
+def checksum(tensor: Tensor) -> Tensor:
+    """A number for a tensor's bits and their order. It is a sum of integers, which every device adds alike."""
+    flat = plain(tensor).resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    bits = flat.view(getattr(torch, f"int{8 * min(flat.element_size(), 4)}"))
+    pieces = bits.split(2**20)  # The temporaries stay small.
+    # An odd factor for each position keeps changes from cancelling out, and the shift below does so for those of sign.
+    factors = torch.arange(1, 2 * len(pieces[0]) + 1, 2, dtype=torch.int32, device=bits.device)
+    total: Any = 0
+    for piece in map(Tensor.int, pieces):
+        mixed = (piece >> 15).bitwise_xor_(piece).mul_(factors[: len(piece)])
+        total = 3 * total + mixed.sum(dtype=torch.int32)
+    return total  # type: ignore[no-any-return]
+
+
 def checksums(tensors: Iterable[Tensor]) -> Tensor:
-    """The sum of each tensor's bits. Unlike a sum of floats, it does not depend on the order or the threads."""
-    sums = [torch.zeros((), dtype=torch.int64, device="cpu")]
-    for tensor in tensors:
-        # torch makes an int64 copy of what it sums, so a large tensor goes in pieces.
-        parts = [_bits(piece).sum(dtype=torch.int64) for (piece,) in pieces([plain(tensor)], 2**20)]
-        sums.append(sum(parts[1:], parts[0]))
-    return torch.stack([each.to(sums[-1].device) for each in sums])
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    """As integers of at most 32 bits, whose sum cannot overflow."""
-    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.view(getattr(torch, f"int{8 * min(flat.element_size(), 4)}"))
+    """The `checksum` of each, on one of their devices. It waits for none."""
+    each = [torch.zeros((), dtype=torch.int32, device="cpu"), *map(checksum, tensors)]
+    return torch.stack([number.to(each[-1].device) for number in each])
 
 
 # Small tensors side by side, which one operation can then take as a single flat tensor.

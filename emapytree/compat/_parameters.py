@@ -8,11 +8,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from .._base import memory
 from .._tree.sharding import is_dtensor, local
 from ._tensors import HALVES
 from ._zero import full_shape, is_partitioned
-
-Checksum = tuple[int, ...]
 
 _SAME_SELECTION = "They are matched by position, so pass the same selection of the same model, in the same order."
 
@@ -96,21 +95,13 @@ def same_memory(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
     return [local(tensor).data_ptr() for tensor in these] == [local(tensor).data_ptr() for tensor in those]
 
 
-def checksum(tensor: Tensor) -> Checksum:
-    """Two sums over the bits of this rank's values. They are sums of integers, which every device adds alike."""
+def checksum(tensor: Tensor) -> int:
+    """Of this rank's values. A cast that keeps them keeps it too."""
     values = local(tensor).detach()
-    if values.is_complex():
-        values = torch.view_as_real(values)
-    bits = values.float().view(torch.int32)
-    # A plain sum misses a change that sums to zero, as a softmax's gradient does. So scrambled bits are summed too.
-    scrambled = bits >> 15
-    scrambled.bitwise_xor_(bits)
-    scrambled.mul_(scrambled)
-    sums = torch.stack([bits.sum(dtype=torch.int32), scrambled.sum(dtype=torch.int32)])
-    return tuple(sums.tolist())
+    return int(memory.checksum(values if values.is_complex() else values.float()))
 
 
-def checksums_once_written(parameter: Tensor, value: Tensor) -> set[Checksum]:
+def checksums_once_written(parameter: Tensor, value: Tensor) -> set[int]:
     """The checksums that a parameter can have while it holds this value. A pipeline may cast it meanwhile."""
     written = local(value).detach().to(parameter.device, parameter.dtype)
     dtypes = {written.dtype}

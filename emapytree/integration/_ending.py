@@ -218,13 +218,4 @@ def has_mark(tensor: Tensor, mark: Mark) -> bool:
 
 
 def _checksum(tensor: Tensor) -> tuple[int, ...]:
-    """The shape, and a sum of the bits in which each row has its own factor, so that their order counts too."""
-    if not tensor.numel():
-        return tuple(tensor.shape)
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    bits = torch.atleast_1d(real.detach().resolve_neg()).view(getattr(torch, f"int{8 * real.element_size()}"))
-    if bits.element_size() == 8:  # A sum of these would overflow, and lose the signs.
-        bits = bits.contiguous().view(torch.int32)
-    rows = bits.reshape(len(bits), -1).sum(1, dtype=torch.int64)
-    factors = 2 * torch.arange(len(rows), device=rows.device) + 1
-    return (*tensor.shape, int((rows * factors).sum()))
+    return (*tensor.shape, int(memory.checksum(tensor)))
