@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from .torch_private import has_storage, storage_id, without_subclasses
 
 LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 GRAIN = 2**15  # torch gives an operation one thread for each so many elements.
+_CHECKSUM_PIECE = 2**20  # Elements at a time, so that temporaries stay small.
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -28,16 +29,16 @@ def castable(values: Tensor, target: Tensor) -> Tensor:
 
 def checksum(tensor: Tensor) -> Tensor:
     """A number for a tensor's bits and their order. It is a sum of integers, which every device adds alike."""
-    flat = plain(tensor).resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-    bits = flat.view(getattr(torch, f"int{8 * min(flat.element_size(), 4)}"))
-    pieces = bits.split(2**20)  # The temporaries stay small.
+    column = plain(tensor).resolve_conj().resolve_neg().contiguous().view(-1).unsqueeze(1)
+    bits = column.view(getattr(torch, f"int{8 * min(column.element_size(), 4)}")).view(-1)
     # An odd factor for each position keeps changes from cancelling out, and the shift below does so for those of sign.
-    factors = torch.arange(1, 2 * len(pieces[0]) + 1, 2, dtype=torch.int32, device=bits.device)
-    total: Any = 0
-    for piece in map(Tensor.int, pieces):
+    factors = 2 * torch.arange(min(len(bits), _CHECKSUM_PIECE), dtype=torch.int32, device=bits.device) + 1
+    total = factors.new_zeros(())
+    for start in range(0, len(bits), _CHECKSUM_PIECE):
+        piece = bits[start : start + _CHECKSUM_PIECE].int()
         mixed = (piece >> 15).bitwise_xor_(piece).mul_(factors[: len(piece)])
         total = 3 * total + mixed.sum(dtype=torch.int32)
-    return total  # type: ignore[no-any-return]
+    return total
 
 
 def checksums(tensors: Iterable[Tensor]) -> Tensor:
