@@ -1,4 +1,4 @@
-"""`Average`: the state of an average, and its update. Start reading here, with `_update`.
+"""`Average`: the state of an average, and its update. Start reading at the method `Average._update`.
 
 These terms recur throughout the package:
 
@@ -6,7 +6,10 @@ These terms recur throughout the package:
 - The *store* holds the averages, found by path, and the *clock* counts the steps. These two are the state.
 - A *plan* pairs the live leaves with their averages, as one *pass* of kernels. It is kept while its *guard* holds.
 - The *view* is the averaged model that users call. Its tensors are the store's own, or *mirrors*: casts of them, as for
-  a bfloat16 model, which the pass writes too.
+  a bfloat16 model, which the pass writes too. To *take in* is to bring what the user has written there into the store.
+- *Given* weights are those that the user has loaded into the average. No update may copy over them. To notice such a
+  load into the view, that has *marks* for as long as updates may copy.
+- During a *swap*, the live tree holds the average in place of its own, *raw*, weights.
 """
 
 import contextlib
@@ -15,7 +18,7 @@ from typing import Any
 
 from . import schedules
 from ._base import arguments, graphs, torch_private
-from ._base.errors import warn
+from ._base.errors import names, warn
 from ._base.interrupts import despite_interrupts
 from ._read import modes, swap
 from ._read.built import BuiltView
@@ -26,9 +29,9 @@ from ._store.clock import Clock, Counts
 from ._store.store import Store, Write, write_values
 from ._tree import sharding
 from ._tree.walk import Iterators, Walk, materialize
-from ._update import stillness
 from ._update.notices import Notices
 from ._update.plan import Plan
+from ._update.stillness import Stillness
 
 # What a live tree raises if it has changed in a way that the store cannot follow, or cannot be walked at all.
 BROKEN_TREE = (TypeError, ValueError, RuntimeError)
@@ -51,7 +54,7 @@ class Average:
     Args:
         live: The live tree.
         store: An empty store, with the user's options.
-        rates: A schedule for each average that the store keeps. Only `PostHocEMA` has several.
+        decays: A schedule for each average that the store keeps. Only `PostHocEMA` has several.
         supplied: The user's second tree, if that is to hold the average.
         **settings: Attributes to assign first. Each is checked as it would be in a later assignment.
     """
@@ -71,14 +74,14 @@ class Average:
         self,
         live: Any,
         store: Store,
-        rates: Sequence[Callable[[int], float]],
+        decays: Sequence[Callable[[int], float]],
         supplied: SuppliedView | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
         self._live = materialize(live)
         self._iterators: Iterators = {}  # The items of iterators in the live tree, which can be read only once.
-        self._schedules = list(rates)
+        self._schedules = list(decays)
         self._start(store, Counts(), supplied)
         for setting, value in settings.items():
             setattr(self, setting, value)
@@ -90,7 +93,7 @@ class Average:
         self._clock = Clock(counts)
         self._view = view
         self._plan: Plan | None = None
-        self._stillness: stillness.Stillness | None = None
+        self._stillness: Stillness | None = Stillness()  # It looks once whether the live tree ever changes.
         self._notices = Notices()
 
     def __setattr__(self, attribute: str, value: Any) -> None:
@@ -116,15 +119,15 @@ class Average:
             self._apply_update(live, counts, counts.step + 1, decay)
         if tree is not None and live is not self._live:  # This comes last, so that a tree that was refused is not kept.
             self._live = live
-        elif "still" not in self._notices.given:
-            self._watch_for_stillness(counts.step)
+        elif self._stillness is not None:
+            self._watch_for_stillness(self._stillness, counts.step + 1)
 
     def _apply_update(self, live: Any, counts: Counts, step: int, decay: float | None = None) -> None:
         """The whole of one update: pair the leaves with their averages, find how far to move, move, and count."""
         if self._view is not None and self._view.marks:  # The user may have loaded weights into it.
             self._take_in()
             counts = self._counts()
-        plan = self._current_plan(live, True)
+        plan = self._current_plan(live, may_drop=True)
         t, n, u = counts.tick(step, self.update_after_step)
         if t <= 0 or not counts.initted:  # The first update copies, and so do those of the warm-up.
             rates = [1.0] * len(self._schedules)
@@ -134,10 +137,10 @@ class Average:
             rates = [schedules._rate(schedule, t, n, u) for schedule in self._schedules]
         if counts.is_given or min(rates) < schedules._FLOAT32_LEAST_RATE:
             self._check_rates(rates, counts, u, decay)
-        self._move(plan, rates, counts.after_update(step, n, u, rates[0]), not counts.initted)
+        self._move(plan, rates, counts.after_update(step, n, u, rates[0]), is_first=not counts.initted)
 
     def _move(self, plan: Plan, rates: Sequence[float], counts: Counts, is_first: bool = False) -> None:
-        """Do `average += rate * (live - average)` and set the clock: both, or neither, whatever interrupts."""
+        """Do `average += rate * (live - average)` and set the clock. An interrupt lets both finish first."""
         view = self._view
         done: list[object] = []  # The parts of the pass that have run. A second attempt makes only the others.
 
@@ -147,7 +150,7 @@ class Average:
                 view.after_update()
             self._clock.set(counts)
 
-        if swap.OPEN or plan.adapters:
+        if swap.OPEN or plan.adapters:  # Otherwise the tree can hold nothing but its raw weights.
             self._refuse_if_not_raw(plan, "update")
         try:
             plan.prepare(is_first)
@@ -201,7 +204,7 @@ class Average:
             self._store = store
             write_values(writes)
             self._clock.set(counts)
-            self._stillness = None
+            self._restart_stillness()
             if self._view is not None:
                 self._view.show_store()
             self._mark_view()
@@ -236,7 +239,7 @@ class Average:
         """Give the store and the view the form of this tree, whatever has changed in it."""
         self._drop_plan()
         self._store = self._fitted(walk)
-        self._iterators = walk.iterators
+        walk.forget_other_iterators()
         if self._view is None:
             return
         try:
@@ -251,7 +254,7 @@ class Average:
         return self._view.fitted(self._store, walk, thaw)
 
     def _plan_of(self, walk: Walk) -> Plan:
-        return Plan(walk, self._store, self._view, self.on_nonfinite, self.overlap)
+        return Plan(walk, self._store, self._view, self.on_nonfinite, overlap=self.overlap)
 
     def _plan_for(self, tree: Any) -> Plan:
         """A plan that reads any tree. The store follows that tree only if it is the live one."""
@@ -260,6 +263,8 @@ class Average:
             return self._current_plan(tree)
         walk = Walk(tree)
         self._store.check(walk)
+        if numbers := self._store.by_path.keys() - walk.leaves.keys():
+            raise ValueError(f"The tree has a Python number for {names(sorted(numbers))}. Make it an array.")
         return self._plan_of(walk)
 
     def _drop_plan(self) -> None:
@@ -272,10 +277,10 @@ class Average:
             self._notices.of_skipping(path)
 
     def _walk(self, tree: Any) -> Walk:
-        return Walk(tree, self._iterators if tree is self._live else None)
+        return Walk(tree, self._iterators)
 
     def _take_in(self) -> None:
-        """End any update in flight, and bring what the user has written to the view into the store and the clock."""
+        """Make the store and the clock current. All that reads or writes them, but for a pass, calls this first."""
         if self._plan is not None:
             self._plan.wait()
         view = self._view
@@ -298,10 +303,8 @@ class Average:
         if self._view is None:
             return
         counts = self._counts()
-        if not counts.initted or not (counts.updates or self._asks_for_copies(None)):
-            self._view.mark()
-        else:
-            self._view.marks = None
+        may_copy_over_weights = not counts.initted or not (counts.updates or self._asks_for_copies(None))
+        self._view.set_marks(may_copy_over_weights)
 
     def _give_up_view(self, warning: str) -> None:
         if self._view is not None:
@@ -321,7 +324,7 @@ class Average:
             return self._view.tree
         plan = self._current_plan(self._live)
         if plan.adapters:
-            modes.refuse_if_merged(modes.merged_by_hand(plan.adapters), "run the average")
+            modes.refuse_if_merged_by_hand(plan.adapters, "run the average")
         if self._view is None:
             graphs.refuse_first_view()
             self._drop_plan()
@@ -344,8 +347,8 @@ class Average:
     def _swapped(self, *, writes: bool = True, is_saved: bool = False) -> Iterator[swap.Swap]:
         """`swap.swapped`, for the live tree."""
         plan = self._plan_for(self._live)
-        modes.refuse_if_merged(modes.merged_by_hand(plan.adapters), "swap the average in")
-        with swap.swapped(self, plan.targets(), writes=writes, is_saved=is_saved) as opened:
+        modes.refuse_if_merged_by_hand(plan.adapters, "swap the average in")
+        with swap.swapped(self, plan.destinations(), writes=writes, is_saved=is_saved) as opened:
             yield opened
 
     # The clock.
@@ -377,16 +380,17 @@ class Average:
         self._warn_if_still()
         self._notices.of_age(self._counts(), self._timing())
 
-    def _watch_for_stillness(self, step: int) -> None:
-        if self._stillness is None and self._plan is not None:
-            self._stillness = stillness.Stillness(self._plan.walk(), self._store, step + 1)
-        elif self._stillness is not None and step - self._stillness.step >= stillness.STEPS_TO_LOOK:
+    def _watch_for_stillness(self, watch: Stillness, step: int) -> None:
+        if self._plan is not None and watch.note_update(self._plan.walk, self._store, step):
             self._warn_if_still()
+
+    def _restart_stillness(self) -> None:
+        if self._stillness is not None:
+            self._stillness = Stillness()
 
     def _warn_if_still(self) -> None:
         watch, step = self._stillness, self._counts().step
         if watch is None or not watch.can_tell(step) or swap.OPEN or graphs.is_capturing():
             return
-        self._notices.given.add("still")
         self._stillness = None
         watch.warn_if_still(*self._read(), step)

@@ -155,9 +155,6 @@ class EMAPytree(AverageModule):
         super()._start(*state)
         self._before_tracing = compiled.preparation(weakref.ref(self))
 
-    def _fields(self) -> dict[str, Any]:
-        return {field: value for field, value in super()._fields().items() if field != "_before_tracing"}
-
     # Changing the average.
 
     def update(self, pytree: Any = None, *, decay: float | None = None) -> None:
@@ -330,7 +327,7 @@ class EMAPytree(AverageModule):
         walk, store = self._read()
         if gather:
             roles.warn_of_gathering(self._role(), store)
-        return export.weights(walk, store, dtype, gather)
+        return export.weights(walk, store, dtype, gather=gather)
 
     def export(self, dtype: torch.dtype | str | None = None) -> Any:
         """An independent copy of the live model that holds the average, to merge, cast, strip or publish.
@@ -394,10 +391,10 @@ class EMAPytree(AverageModule):
             )
         self._warn_before_use()
         swap.refuse_inside(None, "write the average for good", plan.walk())
-        modes.refuse_if_merged(modes.merged_by_hand(plan.adapters), "write the average")
+        modes.refuse_if_merged_by_hand(plan.adapters, "write the average")
         # The store lacks the shared leaves, so another tree gets those from the live one.
         shared = {} if tree is self._live else export.shared_values(self._walk(self._live), self._store)
-        plan.targets().write_for_good(keep, shared)
+        plan.destinations().write_for_good(keep, shared)
 
     def _given_or_live(self, pytree: Any, method: str) -> Any:
         if pytree is None:

@@ -29,7 +29,7 @@ from ._update.hooks import StepHook, innermost
 
 _NEW_AVERAGE = "Pass it to a new average, and move the values over with load_weights()."
 # What `_start` sets, and so what a pickle has in another form or not at all.
-_UNPICKLED = ("_store", "_clock", "_view", "_plan", "_stillness", "_notices", "_attached")
+_UNPICKLED = ("_store", "_clock", "_view", "_plan", "_stillness", "_notices", "_before_tracing", "_attached")
 
 
 class AverageModule(Average, nn.Module, SkippedByWalk):
@@ -52,7 +52,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
     # The names that look like settings but cannot be assigned, each with what to do instead.
     _fixed: Mapping[str, str] = {
         **dict.fromkeys(["rules", "trainable_only", "dtype"], _NEW_AVERAGE),
-        "device": "Call ema.to(device), or pass it to a new average.",
+        "device": "Pass it to a new average. One that was built without it follows ema.to(device).",
         **dict.fromkeys(["pytree", "model", "online_model"], "Call update(tree)."),
     }
 
@@ -88,8 +88,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
 
     @initted.setter
     def initted(self, value: bool | Tensor) -> None:
-        counts = self._counts()
-        self._clock.set(counts._replace(initted=int(bool(value)), is_given=bool(value) and counts.is_given))
+        self.initted.fill_(bool(value))
 
     # Updating after each step of an optimizer.
 
@@ -188,7 +187,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
         if self.on_change == "adapt":  # What is saved has the shapes that the model has now.
             self._read()
         if self._plan is not None:
-            self._plan.is_exposed = True
+            self._plan.note_exposure()
         settings = self._recorded_settings() | roles.settings_for(self._role(), self._store)
         return checkpoint.save(self._store, self._clock, self._counts(), settings)
 
@@ -463,7 +462,7 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
         """Every move and cast comes through here. The average follows a move and `share_memory()`, but no cast."""
         self._take_in()
         self._drop_plan()
-        self._stillness = None  # Its checksums are on the device.
+        self._restart_stillness()  # Its checksums are on the device.
         for device in {slot.tensors[0].device for slot in self._store.slots}:
             sample = fn(torch.empty(1, device=device))  # The function may also cast, so it is only tried on this.
             if sample.device != device and self._store.device is None:

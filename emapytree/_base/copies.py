@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .grouping import grouped
 from .torch_private import foreach_copy_
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -35,15 +36,9 @@ def copy_all(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
     if targets[0].is_cpu:
         foreach_copy_(targets, list(sources))
         return
-    groups: dict[tuple[Any, ...], tuple[list[Tensor], list[Tensor]]] = {}
-    for target, source in zip(targets, sources):
-        kind = (target.device, source.device, target.dtype, source.dtype)
-        group_targets, group_sources = groups.setdefault(kind, ([], []))
-        group_targets.append(target)
-        group_sources.append(source)
-    for group_targets, group_sources in groups.values():
-        copy = copier(group_targets[0], group_sources[0])
-        copy(group_targets, group_sources)
+    for alike in grouped(zip(targets, sources), lambda pair: tuple((each.device, each.dtype) for each in pair)):
+        copy = copier(*alike[0])
+        copy(*map(list, zip(*alike)))
 
 
 def _copy_as_integers(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:

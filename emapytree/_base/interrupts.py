@@ -17,9 +17,22 @@ def despite_interrupts(action: Callable[..., object], *arguments: object) -> Non
     """Call `action`, which must be safe to repeat, until it returns. Then raise the interrupt, if there was one."""
     try:
         action(*arguments)
-    except BaseException as error:
-        finish_after(error, action, *arguments)
+    except Exception:
         raise
+    except BaseException:
+        _repeat(action, *arguments)
+        raise
+
+
+def _repeat(action: Callable[..., object], *arguments: object) -> None:
+    for _ in range(_MOST_ATTEMPTS):
+        try:
+            action(*arguments)
+            return
+        except Exception:
+            raise
+        except BaseException:
+            continue  # This is another interrupt. The caller raises the first one.
 
 
 def start(thread: threading.Thread) -> None:
@@ -43,17 +56,3 @@ def submit(pool: Executor, action: Callable[[], None]) -> Future[None] | None:
         if "interpreter shutdown" in str(error):
             return None
         raise
-
-
-def finish_after(error: BaseException, action: Callable[..., object], *arguments: object) -> None:
-    """If the error that ended a call of `action` was an interrupt, repeat that call until it returns."""
-    if isinstance(error, Exception):
-        return
-    for _ in range(_MOST_ATTEMPTS):
-        try:
-            action(*arguments)
-            return
-        except Exception:
-            raise
-        except BaseException:
-            continue  # This is another interrupt. The caller raises the first one.

@@ -59,7 +59,7 @@ class Piece(NamedTuple):
     targets: Sequence[Tensor]
     shape: torch.Size
     window: _Window | None  # None if the piece is the whole source, as it is.
-    position: int  # Where its first element stands in the stream of rounding noise.
+    noise_position: int  # Where its first element stands in the stream of rounding noise.
     start: int  # Where its first element stands in the batch.
 
     def part_of(self, source: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ def split_into_batches(pairs: Sequence[Pair], limits: Limits) -> list[Batch]:
     """The pairs as batches, in the same order."""
     batches: list[Batch] = []
     for index, pair in enumerate(pairs):
-        position = pair.position
+        position = pair.noise_position
         for *targets, source in memory.pieces([*pair.targets, pair.source], limits.piece):
             count = source.numel()
             if not batches or batches[-1].count + count > limits.batch:

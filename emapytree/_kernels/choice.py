@@ -17,20 +17,19 @@ import torch
 
 from .._base.arguments import STORAGE_DTYPES
 from .._base.errors import warn
+from .._base.grouping import grouped
 from . import joined
+from .batch import CPU_ELEMENTS
 from .flag import Flag
 from .foreach import Foreach
-from .pairs import Kernel, Pair, grouped, has_flat_mirror, is_flat, kind_of
+from .pairs import Kernel, Pair, has_flat_mirror, is_flat, kind_of
 from .staging import Staged
 from .trial import agrees_with_foreach
 
-# For each kind of device, the module that has its fused kernel, and the compiler that the module needs.
-_FUSED_MODULES = {"cpu": "_kernels.cpu", "cuda": "_kernels.cuda"}
+# For each kind of device, the compiler of its fused kernel. That is in the module which has the device's name.
 _COMPILERS = {"cpu": "numba", "cuda": "triton"}
 # The words of CUDA and ROCm for a call that a capture forbids. It may be another thread that is capturing.
 _CAPTURE_ERROR = "not permitted when stream is capturing"
-# On the CPU, foreach takes about this many elements at a time, so that what it has looked at is in cache for the lerp.
-_IN_CACHE = 2**19
 
 
 def choose(pairs: list[Pair], flags: Mapping[torch.device, Flag], copies: bool) -> list[Kernel]:
@@ -68,12 +67,12 @@ def crosses_devices(pair: Pair) -> bool:
 
 
 def _foreach_kernels(pairs: list[Pair], flag: Flag | None, copies: bool) -> list[Kernel]:
-    """A device gets one kernel, which waits for it once. The CPU gets several, to spare calls and to stay in cache."""
+    """A device gets one, and so one wait. The CPU gets several, so that the lerp finds in cache what the look read."""
     if not pairs[0].source.is_cpu:
         return [Foreach(pairs, flag, copies)]
     runs, others = joined.split(pairs)
     kernels: list[Kernel] = [joined.Joined(run, flag, copies) for run in runs]
-    return kernels + [Foreach(chunk, flag, copies) for chunk in _chunks(others, _IN_CACHE if flag else math.inf)]
+    return kernels + [Foreach(chunk, flag, copies) for chunk in _chunks(others, CPU_ELEMENTS if flag else math.inf)]
 
 
 def _chunks(pairs: list[Pair], limit: float) -> Iterator[list[Pair]]:
@@ -102,7 +101,7 @@ def _fused_class(pair: Pair) -> Any:
     target = pair.targets[0]
     if expected_name(target, pair.source.dtype) == Foreach.name:
         return None
-    module = _import(_FUSED_MODULES[target.device.type], _COMPILERS[target.device.type])
+    module = _import(f"_kernels.{target.device.type}", _COMPILERS[target.device.type])
     return module and verified(module, target.device, target.dtype, pair.source.dtype)
 
 

@@ -87,7 +87,7 @@ class Fused:
 
         sizes = [pair.source.numel() for pair in pairs]
         ends = itertools.accumulate(sizes)
-        rows = [[end, pair.position, pair.place + 1, *addresses_of(pair)] for end, pair in zip(ends, pairs)]
+        rows = [[end, pair.noise_position, pair.place + 1, *addresses_of(pair)] for end, pair in zip(ends, pairs)]
         self._table = np.array(rows, dtype=np.int64)
         self._shares = _count_shares(sizes)
 

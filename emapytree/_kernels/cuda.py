@@ -77,7 +77,8 @@ class Fused:
         # The first row of each leaf, from which its other rows follow.
         flag_address = 0 if flag is None else flag.word.data_ptr()
         first_rows = [
-            [pair.source.numel(), pair.position, 0, flag_address, pair.place + 1, *addresses_of(pair)] for pair in pairs
+            [pair.source.numel(), pair.noise_position, 0, flag_address, pair.place + 1, *addresses_of(pair)]
+            for pair in pairs
         ]
         self._leaves = np.array(first_rows, dtype=np.int64)
         self._tables = [table.to(self._device, non_blocking=True) for table in self._host_tables(self._leaves)]

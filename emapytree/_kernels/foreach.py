@@ -10,12 +10,14 @@ only where it doubts them. Without skipping, only the first update looks, so a l
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
+from .._base.grouping import grouped
 from . import nonfinite
 from .flag import Flag
 from .groups import Group
-from .pairs import NO_SOURCE, Pair, Step, columns_of, grouped, kind_of, pick
+from .pairs import NO_SOURCE, Pair, Step, columns_of, kind_of, pick
 
 # On a device, copying up to this many elements the slow way is cheaper than the wait for a look.
 _NOT_WORTH_A_WAIT = 2**22
@@ -38,53 +40,60 @@ class Foreach:
 
         # Lists of indices, one for each kind of pair.
         self._kinds = grouped(range(len(pairs)), lambda index: kind_of(pairs[index]))
-        self._lerped = [kind for kind in self._kinds if pairs[kind[0]].averaged and not copies]
+        self._lerped_kinds = [kind for kind in self._kinds if pairs[kind[0]].averaged and not copies]
         floats = [kind for kind in self._kinds if nonfinite.can_be_nonfinite(pairs[kind[0]].source)]
-        self._watched = floats if flag else self._lerped  # Without skipping, a plain copy is right for any value.
-        if not self._lerped:
-            self.name = ""
+        self._watched_kinds = (
+            floats if flag else self._lerped_kinds
+        )  # Without skipping, a plain copy is right for any value.
+        if not self._lerped_kinds:
+            self.name = ""  # It only copies.
 
         self._suspects: set[int] | None = None  # None until the first look.
         self._groups: list[tuple[list[int], Group]] = []
-        watched = {index for kind in self._watched for index in kind}
-        copies_little = not self._lerped and sum(pairs[index].source.numel() for index in watched) <= _NOT_WORTH_A_WAIT
+        watched = {index for kind in self._watched_kinds for index in kind}
+        copies_little = (
+            not self._lerped_kinds and sum(pairs[index].source.numel() for index in watched) <= _NOT_WORTH_A_WAIT
+        )
         if not watched or (copies_little and not pairs[0].source.is_cpu):
-            self._watched = []
-            self._sort(watched)
+            self._watched_kinds = []  # There is never a look, and whatever could be NaN is always a suspect.
+            self._regroup(watched)
 
     def rebind(self, sources: list[Tensor]) -> bool:
         self._sources = sources
         return True
 
     def steps(self, rates: Sequence[float], seed: int, exposed: bool) -> Iterator[Step]:
-        if self._watched:
+        if self._watched_kinds:
             # The look is a step, so that an interrupted update goes on with the suspects that it began with.
             yield partial(self._look, exposed)
         for indices, group in self._groups:
             yield from group.steps(pick(self._sources, indices), rates, seed)
 
     def _look(self, exposed: bool) -> None:
-        """Find the suspects. An update leaves finite averages finite, so only those of old suspects are in doubt."""
+        """Find the suspects. Unless others have had the averages, only those of old suspects are in doubt."""
         old = self._suspects
         if old is not None and self._flag is None:
             return
-        lists = [(kind, pick(self._sources, kind)) for kind in self._watched]
-        for kind in self._lerped:
-            doubted = kind if old is None or exposed else sorted(old.intersection(kind))
+        lists = [(kind, pick(self._sources, kind)) for kind in self._watched_kinds]
+        for kind in self._lerped_kinds:
+            may_overflow = self._unbound_pairs[kind[0]].targets[0].dtype == torch.float16
+            doubted = kind if old is None or exposed or may_overflow else sorted(old.intersection(kind))
             if doubted:
                 averages = columns_of(self._unbound_pairs[index].targets for index in doubted)
                 lists += [(doubted, column) for column in averages]
         suspects = nonfinite.suspects(lists, self._flag)
         if suspects != old:
-            self._sort(suspects)
+            self._regroup(suspects)
 
-    def _sort(self, suspects: set[int]) -> None:
+    def _regroup(self, suspects: set[int]) -> None:
         """Make a group of each kind's suspects, and one of its other pairs."""
         groups = []
         for kind in self._kinds:
             for indices in grouped(kind, suspects.__contains__):
                 pairs = [self._unbound_pairs[index].with_source(self._sources[index]) for index in indices]
-                group = Group(pairs, self._flag, copies=kind not in self._lerped, is_suspect=indices[0] in suspects)
+                group = Group(
+                    pairs, self._flag, copies=kind not in self._lerped_kinds, is_suspect=indices[0] in suspects
+                )
                 groups.append((indices, group))
         self._groups = groups
         self._suspects = suspects

@@ -168,6 +168,6 @@ def _round_(values: Tensor, dtype: torch.dtype, batch: Batch, seed: int, scratch
     counters.mul_(rounding.STRIDE)
     # So far the count runs from the start of the batch. Shift each piece to count from its own position.
     offset = rounding.offset(seed)
-    shifts = [rounding.strided(offset + piece.position - piece.start) for piece in batch.pieces]
+    shifts = [rounding.strided(offset + piece.noise_position - piece.start) for piece in batch.pieces]
     foreach_add_(batch.parts(counters), shifts)
     rounding.round_(values, counters, scratch.row(2, batch), dtype)

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from .._base import memory
+from .._base.grouping import grouped
 from .flag import Flag
 from .foreach import Foreach
 from .groups import may_lerp
 from .nonfinite import has_finite_sum
-from .pairs import Pair, Step, grouped, kind_of
+from .pairs import Pair, Step, kind_of
 
 _RUN_ELEMENTS = memory.GRAIN  # So few stay in cache, and start none of torch's threads.
 _LEAST_PAIRS = 4  # For fewer, joining costs more than it saves.
@@ -66,9 +67,9 @@ class Joined(Foreach):
             yield from super().steps(rates, seed, exposed)
             return
         for target, rate in zip(self._joined_targets, rates):
-            yield partial(target.lerp_, live, rate) if self._lerped else partial(target.copy_, live)
+            yield partial(target.lerp_, live, rate) if self._lerped_kinds else partial(target.copy_, live)
 
     def _choose_way(self, live: Tensor, rates: Sequence[float], exposed: bool) -> None:
-        is_ordinary = self._suspects == set() and (not self._lerped or may_lerp(self._joined_targets[0], rates))
+        is_ordinary = self._suspects == set() and (not self._lerped_kinds or may_lerp(self._joined_targets[0], rates))
         doubted = [live, *self._joined_targets] if exposed else [live]
         self._goes_as_one = is_ordinary and (self._flag is None or all(map(has_finite_sum, doubted)))

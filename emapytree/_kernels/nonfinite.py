@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from .._base import memory
+from .._base.grouping import grouped
 from .._base.torch_private import foreach_norm, inference_mode
 from .flag import Flag
-from .pairs import Pair, grouped, kind_of, pick
+from .pairs import Pair, kind_of, pick
 
 # A look that needs temporaries takes this many elements at a time.
 _PIECE_ELEMENTS = 2**20

@@ -28,12 +28,12 @@ class Pair(NamedTuple):
     targets: Sequence[Tensor]  # The averages. The nth moves by the nth rate of an update.
     source: Tensor  # The live values, which are only read.
     averaged: bool  # False for a leaf that every update copies, such as a counter.
-    position: int = 0  # Where the first element stands in the stream of rounding noise. See rounding.py.
+    noise_position: int = 0  # Where the first element stands in the stream of rounding noise. See rounding.py.
     mirror: Tensor | None = None  # A cast copy of the first target. See mirrors.py.
     place: int = 0  # The pair's index among those of its pass, which sets it.
 
     def with_source(self, source: Tensor) -> "Pair":
-        return Pair(self.targets, source, self.averaged, self.position, self.mirror, self.place)
+        return Pair(self.targets, source, self.averaged, self.noise_position, self.mirror, self.place)
 
 
 class Kernel(Protocol):
@@ -82,14 +82,6 @@ def run_remaining(steps: Iterable[Step], done: list[object]) -> None:
 
 def pick(items: list[_T], indices: Sequence[int]) -> list[_T]:
     return [items[index] for index in indices]
-
-
-def grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]]:
-    """The items in lists, one for each value of the key."""
-    groups: dict[Hashable, list[_T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
 
 
 def kind_of(pair: Pair) -> Hashable:

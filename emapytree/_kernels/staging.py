@@ -1,7 +1,7 @@
 """Updates whose live values are on another device than their averages, as with a store that is offloaded to the CPU.
 
 `Staged` carries the values across a batch at a time, through two buffers: one is filled while the other is averaged.
-The overlapped runner uses `buffers_like` and `Transfer` for its snapshot too.
+_update/overlap.py uses `buffers_like` and `Transfer` too.
 """
 
 import math
@@ -44,7 +44,7 @@ class Staged:
             parts = batch.parts(self._buffers[index % 2])
             self._transfers.append(Transfer(parts, batch.sources(self._sources)))
             local_pairs = [
-                Pair(piece.targets, part, first.averaged, piece.position, place=self.places[piece.pair_index])
+                Pair(piece.targets, part, first.averaged, piece.noise_position, place=self.places[piece.pair_index])
                 for piece, part in zip(batch.pieces, parts)
             ]
             self._kernels.append(choose(local_pairs))

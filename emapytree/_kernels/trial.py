@@ -45,7 +45,7 @@ class _Case:
             live[1] = averages[0][1] = averages[1][1] = -torch.inf  # A mask, which is not reported.
             averages[0][2] = torch.inf
             averages[1][3] = torch.nan
-            self._pairs.append(Pair(averages, live, averaged=True, position=count, place=len(self._pairs)))
+            self._pairs.append(Pair(averages, live, averaged=True, noise_position=count, place=len(self._pairs)))
 
         long = self._pairs[1]
         mirror = self._ramp(0, 0, size, source, shift=0).copy_(long.targets[0])

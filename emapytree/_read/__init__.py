@@ -1,9 +1,11 @@
 """The three ways of reading an average: a swap, a copy and the view.
 
-- `swap.py` puts the average into the live tree for a while. `targets.py` has that tree as a place to write to.
-- `export.py` makes copies: a flat dict, or a whole model.
 - `view.py` says what a view is. `built.py` is the one that the library builds, and `supplied.py` the user's own tree.
-  `attributes.py` and `buffers.py` keep what is not averaged current, and `casts.py` tells a cast from a write.
+    - From the view to the store: `edits.py` finds what was assigned, `casts.py` tells a cast from a write, `marks.py`
+      notices loaded weights, and `refusals.py` stops what would spoil the average.
+    - From the live tree to the view: `attributes.py`, `buffers.py` and `rewritten.py` keep the rest current.
+- `swap.py` puts the average into the live tree for a while. `destinations.py` has that tree as a place to write to.
+- `export.py` makes copies: a flat dict, or a whole model.
 
 They have two problems in common.
 

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from .._store.store import Slot, write_values
-
 _HALVES = (torch.bfloat16, torch.float16)
 # A chain is the dtypes that some values may have passed through, in order.
 _CHAINS = [(torch.bfloat16,), (torch.float16,), (torch.float32,), _HALVES, _HALVES[::-1]]
@@ -30,16 +28,6 @@ def unchanged_by_casts(values: Tensor, before: Tensor) -> Tensor:
         if same.sum() > max(int(best.sum()), values.numel() // 2):
             best = same
     return best
-
-
-def take_edits(slot: Slot, values: Tensor, shown: Tensor) -> None:
-    """Make these values the average, except where they are only a cast of what the view has `shown` of it."""
-    average = slot.tensors[0]
-    if values.shape == average.shape == shown.shape:
-        is_unedited = unchanged_by_casts(values, shown.to(values.device)).to(average.device)
-        values = torch.where(is_unedited, average, values.to(average))
-    if values.shape == average.shape or slot.rule == "copy":
-        write_values([(slot, 0, values)])
 
 
 def is_cast_of(values: Tensor, before: Tensor) -> bool:

@@ -13,7 +13,7 @@ def averaged_tree(average: Any) -> Any:
     """What is read here becomes a guard of the graph, so that is not used with another view."""
     if torch.compiler.is_dynamo_compiling():  # Not so after a graph break, if torch runs this frame as it is.
         average._before_tracing()
-        if average._view is not None and not average._view.has_snapshots:
+        if average._view is not None and not average._view.has_immutables:
             return average._view.tree
     reason = "The averaged tree has immutable leaves, which are made anew at each read. Use tensors."
     return graphs.call_outside_graph(reason, average._averaged_tree)

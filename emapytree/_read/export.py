@@ -15,7 +15,7 @@ from .._tree import leaves, sharding
 from .._tree.walk import Walk
 from . import modes, quirks, swap
 from .clone import clone
-from .targets import Targets
+from .destinations import Destinations
 
 
 @torch.inference_mode(False)
@@ -71,7 +71,7 @@ def shared_values(walk: Walk, store: Store) -> dict[str, Tensor]:
     """By path, the shared arrays as they are in training, wherever Accelerate keeps them."""
     if not store.shared:
         return {}
-    modes.refuse_if_merged(modes.merged_by_hand(modes.adapters(walk)), "read the average")
+    modes.refuse_if_merged_by_hand(modes.adapters(walk), "read the average")
     values = {}
     for path, leaf in (walk.leaves | quirks.offloaded_values(walk) | unaltered_values(walk, store)).items():
         if path not in store.shared or not leaves.is_array(leaf):
@@ -94,8 +94,8 @@ def unaltered_values(walk: Walk, store: Store) -> dict[str, Tensor]:
     if not paths:
         return {}
     # Unmerging rounds, so a swap that averages nothing gives the live model its bits back.
-    targets = Targets(walk.again(), Store({}, shared=paths))
-    with swap.swapped(None, targets, writes=False), modes.in_training_mode(walk, reacting):
+    destinations = Destinations(walk.again(), Store({}, shared=paths))
+    with swap.swapped(None, destinations, writes=False), modes.in_training_mode(walk, reacting):
         found = walk.again().leaves
         return {path: found[path].detach().clone() for path in paths}
 
@@ -106,7 +106,7 @@ def unaltered_values(walk: Walk, store: Store) -> dict[str, Tensor]:
 @torch.inference_mode(False)
 def model(walk: Walk, store: Store, dtype: torch.dtype | None) -> Any:
     """A copy of the walked tree that holds the average, in eval mode, and shares no memory with anything."""
-    modes.refuse_if_merged(modes.merged_by_hand(modes.adapters(walk)), "export")
+    modes.refuse_if_merged_by_hand(modes.adapters(walk), "export")
     modes.refuse_if_forward_writes(walk, store.shared)
     if _has_changed(walk, store):
         store = _adapted(walk, store)

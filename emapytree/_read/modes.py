@@ -139,6 +139,10 @@ def merged_by_hand(adapters: Mapping[str, Any]) -> dict[str, Any]:
     return {prefix: layer for prefix, layer in adapters.items() if not reacts(layer)}
 
 
+def refuse_if_merged_by_hand(adapters: Mapping[str, Any], action: str) -> None:
+    refuse_if_merged(merged_by_hand(adapters), action)
+
+
 def mergeable(walk: Walk) -> dict[str, Any]:
     """By prefix, the layers that have a method to merge an adapter. Other layers may have one of the same name."""
     found = {}

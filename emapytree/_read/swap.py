@@ -19,8 +19,8 @@ from .._tree import leaves
 from .._tree.walk import Walk, owner_prefix
 from . import modes, quirks
 from .casts import is_cast_of
+from .destinations import Destination, Destinations
 from .patches import Before
-from .targets import Target, Targets
 
 # The swaps that are open, outermost first. No supported way leads from a tensor to the swap that has written it, so
 # this list is what keeps every average, of whatever owner, from being fed swapped-in weights.
@@ -28,19 +28,19 @@ OPEN: list["Swap"] = []
 
 
 @contextlib.contextmanager
-def swapped(owner: object, targets: Targets, *, writes: bool = True, is_saved: bool = False) -> Iterator["Swap"]:
+def swapped(owner: object, tree: Destinations, *, writes: bool = True, is_saved: bool = False) -> Iterator["Swap"]:
     """A block in which a tree holds the average, and after which it has its own bits back.
 
     Args:
         owner: The average.
-        targets: The tree.
+        tree: Where the average is to go.
         writes: With False the tree keeps its values, and only what is done to them inside is undone.
         is_saved: Whether a checkpoint that is taken inside gets the training values too, as a callback sees to.
     """
-    swap = Swap(owner, targets, is_saved)
+    swap = Swap(owner, tree, is_saved)
     try:
         try:
-            swap.enter(writes)
+            swap.enter(writes=writes)
             yield swap
         finally:
             despite_interrupts(swap.restore)
@@ -55,59 +55,59 @@ class Swap:
     large for that, so a shared leaf is backed up only if its layer alters it, or just before a merge or a load does.
     """
 
-    def __init__(self, owner: object, targets: Targets, is_saved: bool) -> None:
+    def __init__(self, owner: object, tree: Destinations, is_saved: bool) -> None:
         self.owner = owner
         self.is_saved = is_saved
-        self._targets = targets
-        targets.check_ties()
-        targets.prepare_to_write()
-        self._backup = targets.copy_values()
+        self._tree = tree
+        tree.check_ties()
+        tree.prepare_to_write()
+        self._backup = tree.copy_values()
         self._shared_backup: dict[str, Tensor] = {}  # By the first path.
-        self._unsaved_buffers = _unsaved_buffers(targets.walk)
-        self._pruned = [(module, key, getattr(module, key)) for module, key in targets.pruned]
-        self._unmerged = [layer for layer in targets.mergeable.values() if not getattr(layer, "merged", True)]
-        self._modes_on_entry = modes.Modes(targets.walk, targets.reacting)
+        self._unsaved_buffers = _unsaved_buffers(tree.walk)
+        self._pruned = [(module, key, getattr(module, key)) for module, key in tree.pruned]
+        self._unmerged = [layer for layer in tree.mergeable.values() if not getattr(layer, "merged", True)]
+        self._modes_on_entry = modes.Modes(tree.walk, tree.reacting)
         self._modes_at_exit: modes.Modes | None = None
         self._patches: list[Before] = []
 
     def enter(self, writes: bool) -> None:
-        targets = self._targets
+        tree = self._tree
         OPEN.append(self)
-        if targets.shared:
+        if tree.shared:
             self._protect_shared_leaves()
         if writes:
-            with modes.in_training_mode(targets.walk, targets.reacting):
-                targets.write(targets.averages)
+            with modes.in_training_mode(tree.walk, tree.reacting):
+                tree.write(tree.averages)
 
     def _protect_shared_leaves(self) -> None:
-        targets = self._targets
-        by_owner: dict[str, list[Target]] = {}
-        for target in targets.shared:
-            if not targets.self_altered.isdisjoint(target.paths):
-                self._back_up([target])
-            for path in target.paths:
-                by_owner.setdefault(owner_prefix(path), []).append(target)
+        tree = self._tree
+        by_owner: dict[str, list[Destination]] = {}
+        for destination in tree.shared:
+            if not tree.self_altered.isdisjoint(destination.paths):
+                self._back_up([destination])
+            for path in destination.paths:
+                by_owner.setdefault(owner_prefix(path), []).append(destination)
 
-        for prefix, module in targets.walk.modules:
+        for prefix, module in tree.walk.modules:
             if prefix in by_owner:
                 back_up = functools.partial(self._back_up, by_owner[prefix])
                 self._patches.append(Before(module, torch_private.LOADS_TENSORS, back_up))
-        for prefix, layer in targets.mergeable.items():
+        for prefix, layer in tree.mergeable.items():
             owners = (prefix + key + "." * bool(key) for key, _ in layer.named_modules())
             back_up = functools.partial(self._back_up, [each for owner in owners for each in by_owner.get(owner, [])])
             self._patches += [Before(layer, method, back_up) for method in quirks.merge_methods(layer)]
 
     @torch.inference_mode(False)
-    def _back_up(self, shared: list[Target], *_: Any, **__: Any) -> None:
-        averages = self._targets.averages
+    def _back_up(self, shared: list[Destination], *_: Any, **__: Any) -> None:
+        averages = self._tree.averages
         for paths, _leaf, tensor in shared:
             if paths[0] not in self._shared_backup:
                 self._shared_backup[paths[0]] = tensor.to(averages[0].device if averages else None, copy=True)
 
-    def _held(self) -> list[tuple[Target, Tensor]]:
+    def _held(self) -> list[tuple[Destination, Tensor]]:
         """Each leaf with its training values. For a shared leaf that has no backup, those are its own memory."""
-        shared = [(each, self._shared_backup.get(each.paths[0], each.tensor)) for each in self._targets.shared]
-        return [*zip(self._targets.stored, self._backup), *shared]
+        shared = [(each, self._shared_backup.get(each.paths[0], each.tensor)) for each in self._tree.shared]
+        return [*zip(self._tree.stored, self._backup), *shared]
 
     # Leaving.
 
@@ -129,12 +129,12 @@ class Swap:
 
     def _restore(self) -> list[str]:
         """Returns the paths of the leaves that could not be put back."""
-        targets = self._targets
-        targets.prepare_to_write()
+        tree = self._tree
+        tree.prepare_to_write()
         if self._modes_at_exit is None:
-            self._modes_at_exit = modes.Modes(targets.walk, targets.reacting)
+            self._modes_at_exit = modes.Modes(tree.walk, tree.reacting)
         for layer in self._unmerged:
-            if layer.merged and layer not in targets.reacting:
+            if layer.merged and layer not in tree.reacting:
                 quirks.unmerge(layer)
         self._modes_at_exit.to_training()
         lost = self._write_back()
@@ -148,13 +148,13 @@ class Swap:
         return lost
 
     def _write_back(self) -> list[str]:
-        targets = self._targets
+        tree = self._tree
         lost = []
-        if targets.guard.holds():
-            targets.write(self._backup)
+        if tree.guard.holds():
+            tree.write(self._backup)
         else:
             lost = self._put_leaves_back()
-        for paths, _, tensor in targets.shared if self._shared_backup else ():
+        for paths, _, tensor in tree.shared if self._shared_backup else ():
             if paths[0] in self._shared_backup and memory.is_backed(tensor):
                 leaves.write(paths[0], tensor, self._shared_backup[paths[0]])
         for table, key, buffer in self._unsaved_buffers:
@@ -170,24 +170,24 @@ class Swap:
 
     def _put_leaves_back(self) -> list[str]:
         """Undo casts, moves and replacements of leaves, and write the backup. Returns the paths that failed."""
-        targets = self._targets
-        walk = targets.walk
-        fixed = [target for target, slot in zip(targets.stored, targets.slots) if slot.rule != "copy"]
+        tree = self._tree
+        walk = tree.walk
+        fixed = [destination for destination, slot in zip(tree.stored, tree.slots) if slot.rule != "copy"]
         lost = [paths[0] for paths, leaf, tensor in fixed if type(leaf) in leaves.PLAIN and leaf.shape != tensor.shape]
         walk.put_back(set(map(id, walk.leaves.values())))
-        for target in (*targets.stored, *targets.shared):
-            _return_to_its_memory(target)
+        for destination in (*tree.stored, *tree.shared):
+            _return_to_its_memory(destination)
 
         found: Mapping[str, Any] = {}
         with contextlib.suppress(ValueError, TypeError):  # If the tree can no longer be walked, all leaves are lost.
             found = walk.again().leaves
-        for target, values in zip(targets.stored, self._backup):
+        for destination, values in zip(tree.stored, self._backup):
             # The leaf itself is written in any case, since an optimizer may still hold it.
-            _overwrite(target.paths[0], target.leaf, values)
-            for path in target.paths:
-                if not _overwrite(path, found.get(path), values) or _was_replaced(target.leaf, found[path]):
+            _overwrite(destination.paths[0], destination.leaf, values)
+            for path in destination.paths:
+                if not _overwrite(path, found.get(path), values) or _was_replaced(destination.leaf, found[path]):
                     lost.append(path)
-        for paths, leaf, _ in targets.shared:
+        for paths, leaf, _ in tree.shared:
             lost += [path for path in paths if path not in found or _was_replaced(leaf, found[path])]
         return list(dict.fromkeys(lost))
 
@@ -200,21 +200,21 @@ class Swap:
     def _failure(self, message: str) -> RuntimeError:
         """An error that carries the training values, which may exist nowhere else now."""
         error: Any = RuntimeError(f"{message} All training values are in this exception's `weights` attribute.")
-        error.weights = {path: values for target, values in self._held() for path in target.paths}
+        error.weights = {path: values for destination, values in self._held() for path in destination.paths}
         return error  # type: ignore[no-any-return]
 
     # What others ask of an open swap.
 
     def show_training_values(self, state: dict[str, Any]) -> None:
         """In a model's state dict, put the training values where the swapped-in ones are."""
-        by_identity = {leaves.identity(target.leaf): values for target, values in self._held()}
+        by_identity = {leaves.identity(destination.leaf): values for destination, values in self._held()}
         for key, entry in state.items():
             if isinstance(entry, Tensor) and leaves.identity(entry) in by_identity:
                 state[key] = leaves.like(entry.detach(), by_identity[leaves.identity(entry)])
 
     def has_written(self, walk: Walk) -> bool:
         """Whether any leaf of a tree lies in memory that holds this swap's average."""
-        written = _tensors_with_memory({target.paths[0]: target.leaf for target in self._targets.stored})
+        written = _tensors_with_memory({destination.paths[0]: destination.leaf for destination in self._tree.stored})
         return memory.find_overlap(written, _tensors_with_memory(walk.leaves)) is not None
 
 
@@ -256,9 +256,9 @@ def _unsaved_buffers(walk: Walk) -> list[tuple[Any, str, Tensor]]:
     return found
 
 
-def _return_to_its_memory(target: Target) -> None:
+def _return_to_its_memory(destination: Destination) -> None:
     """Undo a cast or a move of a leaf, which has taken its gradient along."""
-    _, leaf, tensor = target
+    _, leaf, tensor = destination
     if type(leaf) not in leaves.PLAIN or leaves.identity(leaf) == leaves.identity(tensor):
         return
     with torch_private.inference_mode(tensor.is_inference()):

@@ -28,7 +28,7 @@ from .marks import Marks
 
 
 class View(abc.ABC):
-    """A second tree that shows a store. The average calls its methods in this order, and nothing else does.
+    """A second tree that shows a store. The average calls its methods in this order.
 
     1. `holds`, before each use. If it does not, `take_in` brings what the user has done into the store.
     2. `fitted` and `follow`, whenever the live tree is planned anew.
@@ -37,14 +37,14 @@ class View(abc.ABC):
     Attributes:
         tree: What the user is given.
         mirrors: The casts that a pass compares for edits and rewrites. A new dict takes its place if they change.
-        has_snapshots: Whether the tree has immutable leaves, so that `current` must be asked again after an update.
-        marks: What `mark` has noted, until the average drops it.
+        has_immutables: Whether the tree has immutable leaves, so that `current` must be asked again after an update.
+        marks: See marks.py. The average has them only while an update may copy.
     """
 
     def __init__(self, tree: Any, store: Store) -> None:
         self.tree = tree
         self.mirrors: dict[Slot, Tensor] = {}
-        self.has_snapshots = False
+        self.has_immutables = False
         self.marks: Marks | None = None
         self._store = store
         self._own = Walk(None)  # The tree as it was when last looked at.
@@ -92,10 +92,11 @@ class View(abc.ABC):
     def give_up(self) -> None:  # noqa: B027
         """Leave the tree to its user as an ordinary model."""
 
-    def mark(self) -> None:
+    def set_marks(self, wanted: bool) -> None:
         """Note the averages as they are now, to tell later whether the user has put other weights into the view."""
         self.marks = None  # The old ones take their patches off first.
-        self.marks = Marks(self._own, self._store)
+        if wanted:
+            self.marks = Marks(self._own, self._store)
 
     # For the subclasses.
 

@@ -43,7 +43,8 @@ class Counts(NamedTuple):
 
     def after_update(self, step: int, n: int, u: int, rate: float) -> "Counts":
         mean_step = rate * step + (1 - rate) * self.mean_step
-        return Counts(step, 1, step, n, u, self.passes + 1, mean_step)
+        initted, applied_at, passes = 1, step, self.passes + 1
+        return Counts(step, initted, applied_at, n, u, passes, mean_step)
 
     def at_step(self, step: int, timing: Timing) -> "Counts":
         """The counts of a regular run after so many steps."""
@@ -75,7 +76,11 @@ class Clock:
     """Owns the memory that a state's counters and settings are tensors on.
 
     So a state that is kept moves on with the averages, and one that is filled in place, as
-    torch.distributed.checkpoint does, sets the clock.
+    torch.distributed.checkpoint does, sets the clock. The memory is the `COUNTERS` as int64, and then the settings:
+
+        step initted applied_at gap updates passes {"mean_step": "9.5", "given": "0"    , "update_every": "1", ...}
+
+    The format has no counters for the last two counts, so they open the settings. `set` writes up to the comma.
     """
 
     def __init__(self, counts: Counts) -> None:
@@ -104,7 +109,7 @@ class Clock:
         if self._memory[after_two_counters] != self._written[after_two_counters]:
             return saved_counts(counters, self.settings(), timing)
         step, initted = counters[:2]
-        counts = self._counts._replace(initted=initted)
+        counts = self._counts._replace(initted=initted, is_given=bool(initted) and self._counts.is_given)
         return counts if step == counts.step else counts.at_step(step, timing)
 
     def settings(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""`fitted`: the store for a tree. Starting, casting, moving, thawing and adapting are all this one function."""
+"""`fitted`: the store for a tree. Starting, thawing, adapting and following a cast or a move are this one function."""
 
 import weakref
 from collections.abc import Collection, Mapping
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._base import errors, memory
 from .._base.errors import name
+from .._base.grouping import grouped
 from .._tree import leaves
 from .._tree.leaves import category
 from .._tree.walk import Walk
@@ -114,11 +115,8 @@ def _empty_slot(paths: list[str], leaf: Any, rule: str | None, copied_by_default
 
 def _place_side_by_side(slots: list[Slot], held: set[int]) -> None:
     """Lay the new small averages out as _kernels/joined.py wants them. The `held` tensors stay where they are."""
-    by_kind: dict[tuple[str, torch.dtype, torch.dtype], list[Slot]] = {}
-    for slot in slots:
-        if id(slot.tensors[0]) not in held and memory.is_small(slot.tensors[0]):
-            by_kind.setdefault((slot.rule, slot.spec.dtype, slot.tensors[0].dtype), []).append(slot)
-    for alike in by_kind.values():
+    small = [slot for slot in slots if id(slot.tensors[0]) not in held and memory.is_small(slot.tensors[0])]
+    for alike in grouped(small, lambda slot: (slot.rule, slot.spec.dtype, slot.tensors[0].dtype)):
         alike.sort(key=lambda slot: slot.tensors[0].shape[1:])
         columns = [memory.side_by_side(list(column)) for column in zip(*(slot.tensors for slot in alike))]
         for slot, tensors in zip(alike, zip(*columns)):

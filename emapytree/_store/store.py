@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._base import arguments, errors
 from .._base.errors import name
+from .._base.grouping import grouped
 from .._tree import leaves
 from .._tree.leaves import Spec, category
 from .._tree.walk import Walk
@@ -140,10 +141,7 @@ def write_values(writes: Iterable[Write]) -> None:
 
 def group(paths: Iterable[str], key: Callable[[str], Hashable]) -> list[list[str]]:
     """The paths in sorted groups, one for each value of the key, in the order in which those first appear."""
-    groups: dict[Hashable, list[str]] = {}
-    for path in paths:
-        groups.setdefault(key(path), []).append(path)
-    return [sorted(tied) for tied in groups.values()]
+    return list(map(sorted, grouped(paths, key)))
 
 
 def check_sharding(path: str, spec: Spec, slot: Slot) -> None:

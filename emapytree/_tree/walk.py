@@ -62,6 +62,7 @@ class Walk:
     def __init__(self, tree: Any, iterators: Iterators | None = None) -> None:
         self.tree = tree
         self.iterators: Iterators = {} if iterators is None else iterators
+        self._met_iterators: set[int] = set()
         self.leaves: dict[str, Any] = {}
         self.non_persistent: dict[str, Tensor] = {}
         self.numbers: dict[str, Any] = {}
@@ -128,6 +129,7 @@ class Walk:
         if isinstance(value, Iterator) and not hasattr(value, "read"):
             if id(value) not in self.iterators:
                 self.iterators[id(value)] = (value, materialize(value, path))
+            self._met_iterators.add(id(value))
             _, items = self.iterators[id(value)]
             return containers.expand(items)
         return containers.expand(value)
@@ -215,6 +217,11 @@ class Walk:
             for index, leaf in enumerate(items[: len(sequence)]):
                 if id(leaf) in ids:
                     sequence[index] = leaf
+
+    def forget_other_iterators(self) -> None:
+        """Drop the items of the iterators that earlier trees had, once this tree has taken their place."""
+        for key in self.iterators.keys() - self._met_iterators:
+            del self.iterators[key]
 
     def again(self) -> "Walk":
         """A walk of the same tree as it is now."""

@@ -13,15 +13,15 @@ class Notices:
     """The warnings of one average.
 
     Attributes:
-        given: The topics of those that are given only once, and have been.
+        issued: The topics of those that are given only once, and have been.
     """
 
     def __init__(self) -> None:
-        self.given: set[str] = set()
+        self.issued: set[str] = set()
 
     def once(self, topic: str, message: str) -> None:
-        if topic not in self.given:
-            self.given.add(topic)
+        if topic not in self.issued:
+            self.issued.add(topic)
             warn(message)
 
     def of_skipping(self, path: str) -> None:
@@ -35,9 +35,9 @@ class Notices:
 
     def of_resolution(self, rate: float, store: Store) -> None:
         """Say if the store is too coarse for this rate, which is too small for float32."""
-        if "resolution" in self.given:
+        if "resolution" in self.issued:
             return
-        self.given.add("resolution")
+        self.issued.add("resolution")
         averages = [slot.tensors[0] for slot in store.slots if slot.rule == "average"]
         if any(average.dtype not in (torch.float64, torch.complex128) for average in averages):
             on_host = " and device='cpu' (MPS has no float64)" if any(average.is_mps for average in averages) else ""
@@ -55,9 +55,9 @@ class Notices:
             )
         elif is_old_copy and timing.update_every > 3:  # With more frequent updates, the copy is too recent to matter.
             warn(
-                f"the warm-up of {timing.warm_up} steps has not ended, so at step {step} the average is only a copy "
-                f"of the weights of step {counts.applied_at}. Use the live weights, or pass update_every=1."
+                f"the warm-up of {timing.warm_up} steps has not ended for the average, which at step {step} is only a "
+                f"copy of the weights of step {counts.applied_at}. Use the live weights, or pass update_every=1."
             )
-        elif "lag" not in self.given and lag.is_too_long(age, step) and not timing.explains(step, counts.mean_step):
-            self.given.add("lag")
+        elif "lag" not in self.issued and lag.is_too_long(age, step) and not timing.explains(step, counts.mean_step):
+            self.issued.add("lag")
             lag.warn_of(age, step)

@@ -13,7 +13,7 @@ from .._base.errors import name
 from .._guard import Guard
 from .._kernels import Pair, Pass
 from .._read import modes
-from .._read.targets import Targets
+from .._read.destinations import Destinations
 from .._read.view import View
 from .._store.store import Slot, Store
 from .._tree import leaves, sharding
@@ -39,7 +39,6 @@ class Plan:
         overlap: Whether to run in the background. With a view it never does, since nothing could make that wait.
 
     Attributes:
-        is_exposed: Whether the user has had the averages since the last update, and may have written anything to them.
         adapters: By prefix, the layers whose trained adapters can be merged into their weights, as LoRA's can.
     """
 
@@ -47,18 +46,18 @@ class Plan:
         self._tree = walk.tree
         self._store = store
         self._mirrors = view.mirrors if view else {}
-        self._has_view = self.is_exposed = view is not None
+        self._has_view = self._is_exposed = view is not None
         self._on_nonfinite = on_nonfinite
         self._overlaps = overlap and view is None
         self._iterators = walk.iterators
         self._walk: Walk | None = walk
-        self._targets: Targets | None = None
+        self._destinations: Destinations | None = None
 
         self._slots = [slot for slot in store.slots if slot.rule != "keep"]
         self._paths = [slot.paths[0] for slot in self._slots]
         self._leaves = [walk.leaves[path] for path in self._paths]
-        self._work: Any = None  # The pass, once an update has needed it.
-        self._work_is_bound = False  # Whether `_work` reads the current leaves.
+        self._pass: Any = None  # A `Pass`, once an update has needed it.
+        self._is_bound = False  # Whether the pass reads the current leaves.
         # A copy of a leaf goes stale, and a view of a JAX array would keep its owner from donating it.
         self._may_hold_sources = all(map(leaves.is_viewable, self._leaves))
 
@@ -87,9 +86,9 @@ class Plan:
         if found is None:
             return False
         is_unchanged = tree is self._tree and all(map(is_, found, self._leaves))
-        self._work_is_bound = False
+        self._is_bound = False
         self._walk = None
-        self._targets = None
+        self._destinations = None
         self._leaves = found
         self._tree = tree
 
@@ -105,11 +104,11 @@ class Plan:
             self._walk = Walk(self._tree, self._iterators)
         return self._walk
 
-    def targets(self) -> Targets:
+    def destinations(self) -> Destinations:
         """The tree's leaves as places to write the average to."""
-        if self._targets is None:
-            self._targets = Targets(self.walk(), self._store)
-        return self._targets
+        if self._destinations is None:
+            self._destinations = Destinations(self.walk(), self._store)
+        return self._destinations
 
     # An update is `prepare`, `run` and `release`.
 
@@ -117,22 +116,22 @@ class Plan:
         """Have the pass read the current leaves, or raise what `on_nonfinite="raise"` asks for."""
         if self._sharded_modules:  # FSDP and ZeRO may need their shards made current before those are read.
             sharding.before_update(self._sharded_modules)
-        if self._work is None:
+        if self._pass is None:
             pairs = list(map(self._pair, self._slots, self._sources()))
             self._overlaps = self._overlaps and Overlapped.can_take(pairs)
-            self._work = (Overlapped if self._overlaps else Pass)(pairs, skips=self._on_nonfinite == "skip")
-        elif not self._work_is_bound:
-            self._work.rebind(self._sources())
-        self._work_is_bound = True
+            self._pass = (Overlapped if self._overlaps else Pass)(pairs, skips=self._on_nonfinite == "skip")
+        elif not self._is_bound:
+            self._pass.rebind(self._sources())
+        self._is_bound = True
         if self._on_nonfinite == "raise":
-            self._refuse_nonfinite(self._work.find_nonfinite())
+            self._refuse_nonfinite(self._pass.find_nonfinite())
         elif is_first and self._on_nonfinite == "skip" and self.walk().modules:
             self._take_masks()
 
     def run(self, rates: Sequence[float], seed: int, done: list[object]) -> None:
         """As `Pass.run`."""
-        self._work.run(rates, seed, done, self.is_exposed)
-        self.is_exposed = self._has_view
+        self._pass.run(rates, seed, done, self._is_exposed)
+        self._is_exposed = self._has_view
 
     @torch.inference_mode()
     def _take_masks(self) -> None:
@@ -150,34 +149,38 @@ class Plan:
 
     def _pair(self, slot: Slot, source: Tensor) -> Pair:
         # A leaf's rounding noise follows from its path, and so does not depend on the order of the tree.
-        position = zlib.crc32(slot.paths[0].encode(errors="replace"))
-        return Pair(slot.tensors, source, slot.rule == "average", position=position, mirror=self._mirrors.get(slot))
+        noise_position = zlib.crc32(slot.paths[0].encode(errors="replace"))
+        return Pair(slot.tensors, source, slot.rule == "average", noise_position, mirror=self._mirrors.get(slot))
 
     def release(self) -> None:
         """Let go of the tensors that were made of leaves which may not be held between updates."""
-        if self._may_hold_sources or self._work is None:
+        if self._may_hold_sources or self._pass is None:
             return
         for device in self._gpus:  # JAX knows nothing of torch's streams, and could reuse memory that they read.
             torch.cuda.current_stream(device).synchronize()
-        self._work_is_bound = False
-        self._work.rebind([])
+        self._is_bound = False
+        self._pass.rebind([])
 
     @cached_property
     def _gpus(self) -> set[torch.device]:
         return {slot.spec.device for slot in self._slots if slot.spec.device.type == "cuda"}
 
+    def note_exposure(self) -> None:
+        """The user has been given the averages, and may write anything to them before the next update."""
+        self._is_exposed = True
+
     def wait(self) -> None:
         """Return once no update is in the background, or raise what that update raised."""
-        if self._overlaps and self._work is not None:
-            self._work.wait()
+        if self._overlaps and self._pass is not None:
+            self._pass.wait()
 
     def take_skipped(self, wait: bool) -> str | None:
         """The path of a leaf of which an update has left something out, as by `Pass.take_skipped`."""
-        place = None if self._work is None else self._work.take_skipped(wait)
+        place = None if self._pass is None else self._pass.take_skipped(wait)
         return None if place is None else self._paths[place]
 
     def kernel_names(self) -> set[str]:
-        return self._work.names() if self._work else set()
+        return self._pass.names() if self._pass else set()
 
     # What is refused before a pass runs.
 

@@ -69,6 +69,7 @@ class Retrace:
         has_same_paths = walk.leaves.keys() == set(self._paths) and walk.non_persistent.keys() == self._unsaved_paths
         if not has_same_paths or walk.modules != self._modules:
             return None
+        walk.forget_other_iterators()
         if walk.watchable and not walk.nodes and not walk.iterators:
             if isinstance(tree, nn.Module):
                 self._finder = _module_finder(walk, self._paths)

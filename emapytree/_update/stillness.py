@@ -1,5 +1,6 @@
 """Noticing an average that follows nothing, because training writes other arrays than the ones it reads."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,18 +13,28 @@ from .._tree import leaves
 from .._tree.walk import Walk
 
 _LEAST_STEPS = 20  # In fewer steps than these, a warm-up or a test may rightly have changed nothing.
-STEPS_TO_LOOK = 500  # The look waits for the device, so it is made when the average is read, or else once at this step.
+_MOST_STEPS = 500  # The look waits for the device, so it is made when the average is read, or else after so many.
 
 
 class Stillness:
     """The checksums of a live tree's weights at one step. Buffers are left out, since a forward alone moves those."""
 
-    def __init__(self, walk: Walk, store: Store, step: int) -> None:
-        self.step = step
-        self._checksums = memory.checksums(_weights(walk, store).values())
+    def __init__(self) -> None:
+        self._step: int | None = None
+        self._checksums = torch.empty(0, device="cpu")
+
+    def note_update(self, walk: Callable[[], Walk], store: Store, step: int) -> bool:
+        """Take the checksums after the first update. Returns whether it is time to look."""
+        if self._step is None:
+            self._checksums = memory.checksums(_weights(walk(), store).values())
+            self._step = step
+        return self.steps_watched(step) >= _MOST_STEPS
+
+    def steps_watched(self, step: int) -> int:
+        return 0 if self._step is None else step - self._step
 
     def can_tell(self, step: int) -> bool:
-        return step - self.step >= _LEAST_STEPS
+        return self.steps_watched(step) >= _LEAST_STEPS
 
     def warn_if_still(self, walk: Walk, store: Store, step: int) -> None:
         """Warn if the weights are what they were, and the average is no more than a copy of them."""
@@ -32,9 +43,9 @@ class Stillness:
             return
         if all(torch.equal(store.by_path[path].tensors[0].to(live), live) for path, live in weights.items()):
             warn(
-                f"the live tree has not changed in {step - self.step:,} steps, so the average is only a copy of it. If "
-                f"each step makes a new tree, as in JAX, pass that: ema.update(params). Otherwise build the average on "
-                f"the very model that is trained, and attach it to that model's optimizer."
+                f"the live tree has not changed in {self.steps_watched(step):,} steps, so the average is only a copy "
+                f"of it. If each step makes a new tree, as in JAX, pass that: ema.update(params). Otherwise build the "
+                f"average on the very model that is trained, and attach it to that model's optimizer."
             )
 
 

@@ -22,7 +22,7 @@ class Core(Average):
     def __init__(self, live: Any, target: SuppliedView, rules: Mapping[str, str]) -> None:
         super().__init__(live, empty_store(rules), [Constant(0)], target, on_nonfinite="propagate")
         self._clock.set(Counts(initted=1))
-        self._notices.given.add("still")
+        self._stillness = None
         self._mark_view()
 
     def update(self, decay: float) -> None:

@@ -242,7 +242,7 @@ def finish(callbacks: Sequence[Callback]) -> None:
     for callback in _shipped(callbacks):
         ema = callback._built()
         try:
-            ema._plan_for(ema.pytree).targets().check_ties()
+            ema._plan_for(ema.pytree).destinations().check_ties()
             shipped.append(ema)
         except BROKEN_TREE as error:
             warn(f"the model keeps its raw weights, since it was changed after the last update. {error}")

@@ -229,3 +229,12 @@ def test_a_state_that_is_filled_in_place_is_taken_even_if_no_counter_changes():
     for key, tensor in ema.state_dict().items():
         tensor.copy_(saved.state_dict()[key])
     same(ema.weights(), saved.weights())
+
+
+def test_clearing_initted_in_place_lets_go_of_given_weights():
+    tree = {"w": torch.ones(1)}
+    ema = EMAPytree(tree)
+    ema.load_weights({"w": torch.zeros(1)})
+    ema.initted.fill_(False)
+    ema.update()
+    assert ema.weights()["w"] == 1

@@ -16,7 +16,7 @@ for target, source in zip(cuda.BITS, reversed(cuda.BITS)):
     old = [torch.randn(x.shape).to(target) for x in live]
     live[1][:3] = old[1][:3] = torch.tensor([-torch.inf, torch.inf, 1e-6])
     live[1][3] = torch.nan
-    found = [Pair([a.clone(), a.clone()], b, True, position=2**32 - 5) for a, b in zip(old, live)]
+    found = [Pair([a.clone(), a.clone()], b, True, noise_position=2**32 - 5) for a, b in zip(old, live)]
     expected = copy.deepcopy(found)
     for kernel, pairs in ((cuda.Fused, found), (Foreach, expected)):
         run_remaining(kernel(pairs, None).steps([0.1, 0.7], 5, exposed=True), [])

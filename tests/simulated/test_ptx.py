@@ -86,7 +86,7 @@ def sample(store, live, copies=1):
         if mirror is not None:
             mirror[5::7] += 1
             mirror[4] = torch.nan
-        pairs.append(Pair(targets, source, True, position=2**32 - 5, mirror=mirror, place=place))
+        pairs.append(Pair(targets, source, True, noise_position=2**32 - 5, mirror=mirror, place=place))
     return pairs
 
 

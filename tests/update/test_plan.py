@@ -202,3 +202,19 @@ def test_what_the_user_writes_into_an_average_gives_way_to_a_finite_live_value(w
     ema.update()
     average = ema.weights(torch.float32)["c"]
     assert average[1] == tree["c"][1] and average.isfinite().all()
+
+
+def test_a_float16_average_that_has_overflowed_takes_the_next_live_value():
+    weight = torch.ones(3)
+    ema = planned(weight, dtype=torch.float16)
+    for value in (1e6, 2):
+        weight.fill_(value)
+        ema.update()
+    assert ema.weights()[""].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("method", ["reset", "copy_to"])
+def test_another_tree_with_a_number_in_the_place_of_an_array_is_refused(method):
+    ema = planned({"w": torch.ones(1), "step": torch.tensor(0)})
+    with refused(ema, ValueError, "Python number for 'step'"):
+        getattr(ema, method)({"w": torch.ones(1), "step": 0})

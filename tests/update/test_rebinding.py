@@ -1,5 +1,7 @@
 """A new tree at each update takes a shortcut, which must notice all that a full walk does."""
 
+import weakref
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -129,3 +131,18 @@ def test_new_arrays_are_read_and_checked(make):
     assert ema.weights()["w"].tolist() == [11, 11]
     with refused(ema, ValueError, "'w' has shape"):
         ema.update({"w": make(np.zeros(3))})
+
+
+@pytest.mark.parametrize("on_change", ["raise", "adapt"])
+def test_a_generator_in_each_new_tree_is_read_once_and_not_kept(on_change):
+    def tree(value, dtype):
+        leaf = torch.full((2,), value, dtype=dtype)
+        old.append(weakref.ref(leaf))
+        return {"a": (each for each in [leaf]), "b": torch.zeros(1)}
+
+    old = []
+    ema = started(tree(0, torch.float32), on_change=on_change)
+    for dtype in [torch.float32] * 3 + [torch.float64] * 3:
+        ema.update(tree(64, dtype))
+    assert ema.weights()["a.0"].tolist() == [63, 63]
+    assert sum(reference() is not None for reference in old) == 1

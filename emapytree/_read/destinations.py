@@ -18,7 +18,7 @@ from .._tree.walk import Walk, owner_prefix
 from . import modes
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """One distinct leaf of a tree."""
 
     paths: list[str]
@@ -26,7 +26,7 @@ class Target(NamedTuple):
     tensor: Tensor  # A plain tensor on the memory that the leaf had when the tree was checked.
 
 
-class Targets:
+class Destinations:
     """What a swap or `copy_to` needs to know of a checked tree. It is valid for as long as the tree's plan is.
 
     Attributes:
@@ -37,7 +37,7 @@ class Targets:
 
     def __init__(self, walk: Walk, store: Store) -> None:
         self.walk = walk
-        self.stored: list[Target] = []
+        self.stored: list[Destination] = []
         self.slots: list[Slot] = []
         self._store = store
         for paths in group(store.by_path, lambda path: leaves.identity(walk.leaves[path])):
@@ -47,20 +47,20 @@ class Targets:
                     f"{name(paths[0])} is immutable or read-only, so the average cannot be written into it. Use "
                     f"ema.ema_pytree, which is the averaged tree."
                 )
-            self.stored.append(Target(paths, leaf, memory.plain(leaves.as_tensor(paths[0], leaf))))
+            self.stored.append(Destination(paths, leaf, memory.plain(leaves.as_tensor(paths[0], leaf))))
             self.slots.append(store.by_path[paths[0]])
 
-        self.shared: list[Target] = []
+        self.shared: list[Destination] = []
         for paths in group(store.shared, lambda path: id(walk.leaves[path])):
             leaf = walk.leaves[paths[0]]
             if leaves.is_inspectable(sharding.local(leaf)) and not leaf.is_meta:
-                self.shared.append(Target(paths, leaf, memory.plain(sharding.local(leaf))))
+                self.shared.append(Destination(paths, leaf, memory.plain(sharding.local(leaf))))
 
         self.guard = Guard(walk)
         self.reacting = modes.reacting(walk)
         self._gathering = walk.gathering()
-        self._tied = [target for target in self.stored if len(target.paths) > 1]
-        self._tensors = [target.tensor for target in self.stored]
+        self._tied = [destination for destination in self.stored if len(destination.paths) > 1]
+        self._tensors = [destination.tensor for destination in self.stored]
         self.averages = [slot.tensors[0] for slot in self.slots]
         # Whether whole lists can be handed to torch, with no look at each leaf.
         self._is_simple = all(map(_takes_plain_copy, self.stored, self.averages))
@@ -116,8 +116,8 @@ class Targets:
                     copies.copy_all(self._tensors, values)
                 return
             found = self.walk.again().leaves
-            for target, value in zip(self.stored, values):
-                leaves.assign(target.paths[0], found[target.paths[0]], value)
+            for destination, value in zip(self.stored, values):
+                leaves.assign(destination.paths[0], found[destination.paths[0]], value)
         finally:
             torch.clear_autocast_cache()  # Its casts of the old weights would hide the new ones.
 
@@ -150,11 +150,11 @@ class Targets:
         return values
 
 
-def _takes_plain_copy(target: Target, average: Tensor) -> bool:
-    """Whether a `copy_` into the target's tensor is all that it takes to write its leaf."""
-    if not leaves.is_viewable(target.leaf) or memory.repeats_itself(target.tensor):
+def _takes_plain_copy(destination: Destination, average: Tensor) -> bool:
+    """Whether a `copy_` into the destination's tensor is all that it takes to write its leaf."""
+    if not leaves.is_viewable(destination.leaf) or memory.repeats_itself(destination.tensor):
         return False
-    return target.tensor.shape == average.shape
+    return destination.tensor.shape == average.shape
 
 
 def _blend(live: Tensor, average: Tensor, keep: float) -> Tensor:
