@@ -3,8 +3,8 @@
 torch's lerp and copy are right only for finite values. So an update begins with a quick look. A pair in which that
 finds anything else is a *suspect*, and is taken the slow way, element by element. groups.py has both ways.
 
-A look at everything would cost as much as the lerp. Skipping, each update looks at the sources, and at the averages
-only where it doubts them. Without skipping, only the first update looks, so a later infinity can turn into NaN.
+A look at everything would cost as much as the lerp, so only the first update makes one, and those that are `exposed`.
+The others look at the sources and the old suspects if they skip. If not, a new infinity can turn into NaN.
 """
 
 from collections.abc import Iterator, Sequence
@@ -72,7 +72,7 @@ class Foreach:
     def _look(self, exposed: bool) -> None:
         """Find the suspects. Unless others have had the averages, only those of old suspects are in doubt."""
         old = self._suspects
-        if old is not None and self._flag is None:
+        if old is not None and self._flag is None and not exposed:
             return
         lists = [(kind, pick(self._sources, kind)) for kind in self._watched_kinds]
         for kind in self._lerped_kinds:

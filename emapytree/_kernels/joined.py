@@ -71,5 +71,6 @@ class Joined(Foreach):
 
     def _choose_way(self, live: Tensor, rates: Sequence[float], exposed: bool) -> None:
         is_ordinary = self._suspects == set() and (not self._lerped_kinds or may_lerp(self._joined_targets[0], rates))
-        doubted = [live, *self._joined_targets] if exposed else [live]
-        self._goes_as_one = is_ordinary and (self._flag is None or all(map(has_finite_sum, doubted)))
+        sources = [live] if self._flag else []
+        doubted = sources + self._joined_targets if exposed else sources
+        self._goes_as_one = is_ordinary and all(map(has_finite_sum, doubted))

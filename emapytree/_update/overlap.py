@@ -14,7 +14,7 @@ from torch import Tensor
 from .._base import graphs, interrupts
 from .._kernels import Pair, Pass, staging
 
-_WORKER_NAME = "emapytree"
+_WORKERS: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
 
 
 class Overlapped(Pass):
@@ -73,9 +73,10 @@ class _Worker:
         self.error: BaseException | None = None  # What the thread has raised.
         self._gpu = gpu
         self._needs_thread = any(tensor.is_cpu for tensor in snapshot)
-        self._thread: threading.Thread | None = None
+        self._running: tuple[threading.Thread, Any] | None = None  # The last thread, and a lock held until its end.
         # An interrupted `start` may have started a thread that it never noted. The lock keeps the next one behind it.
         self._turn = threading.Lock()
+        _WORKERS.add(self)
         on_gpus = [tensor for tensor in snapshot if tensor.is_cuda]
         self._streams = {device: torch.cuda.Stream(device) for device in {tensor.device for tensor in on_gpus}}
         for tensor in on_gpus:
@@ -87,19 +88,23 @@ class _Worker:
         for device, stream in self._streams.items():
             stream.wait_stream(torch.cuda.current_stream(device))
         if self._needs_thread:
-            thread = threading.Thread(target=self._in_thread, args=(update, arrivals), name=_WORKER_NAME)
+            busy = threading.Lock()
+            busy.acquire()
+            thread = threading.Thread(target=self._in_thread, args=(update, arrivals, busy), name="emapytree")
             interrupts.start(thread)
-            self._thread = thread
+            self._running = (thread, busy)
         else:
             self._on_side_streams(update, arrivals)  # It only queues work there.
 
-    def _in_thread(self, update: Callable[[], None], arrivals: list[Any]) -> None:
+    def _in_thread(self, update: Callable[[], None], arrivals: list[Any], busy: Any) -> None:
         try:
             if self._gpu is not None:
                 torch.cuda.set_device(self._gpu)  # A new thread starts on GPU 0, and would make a context there.
             self._on_side_streams(update, arrivals)
         except BaseException as error:
             self.error = error
+        finally:
+            busy.release()
 
     def _on_side_streams(self, update: Callable[[], None], arrivals: list[Any]) -> None:
         with self._turn, contextlib.ExitStack() as stack:
@@ -109,11 +114,17 @@ class _Worker:
                 event.synchronize()
             update()
 
+    def join_thread(self) -> None:
+        if self._running is None:
+            return
+        thread, busy = self._running
+        if thread is not threading.current_thread():
+            with busy:  # Once `join` has been interrupted, Python takes the thread for ended although it runs.
+                thread.join()
+
     def join(self) -> None:
         """Wait for the thread, and have each GPU's current stream wait for its side stream."""
-        thread = self._thread
-        if thread is not None and thread is not threading.current_thread():
-            thread.join()
+        self.join_thread()
         if graphs.is_capturing():  # A stream's wait would spoil the capture, which began by waiting for the device.
             return
         for device, stream in self._streams.items():
@@ -128,10 +139,8 @@ def _laid_out_like(buffer: Tensor, average: Tensor) -> Tensor:
 
 def _finish_updates() -> None:
     """A forked child gets no threads, so an update in flight would stay half done there, with its lock held."""
-    for thread in threading.enumerate():
-        is_other_worker = thread.name == _WORKER_NAME and thread is not threading.current_thread()
-        if is_other_worker and thread.is_alive():
-            thread.join()
+    for worker in list(_WORKERS):
+        worker.join_thread()
 
 
 if hasattr(os, "register_at_fork"):

@@ -46,7 +46,8 @@ class Plan:
         self._tree = walk.tree
         self._store = store
         self._mirrors = view.mirrors if view else {}
-        self._has_view = self._is_exposed = view is not None
+        # A view lets the user write the averages at any time, but "propagate" asks for no look at each update.
+        self._is_exposed = self._stays_exposed = view is not None and on_nonfinite != "propagate"
         self._on_nonfinite = on_nonfinite
         self._overlaps = overlap and view is None
         self._iterators = walk.iterators
@@ -131,7 +132,7 @@ class Plan:
     def run(self, rates: Sequence[float], seed: int, done: list[object]) -> None:
         """As `Pass.run`."""
         self._pass.run(rates, seed, done, self._is_exposed)
-        self._is_exposed = self._has_view
+        self._is_exposed = self._stays_exposed
 
     @torch.inference_mode()
     def _take_masks(self) -> None:

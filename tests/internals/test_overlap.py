@@ -135,6 +135,27 @@ def test_a_workers_exception_surfaces_on_the_next_call(monkeypatch, call):
         getattr(ema, call)()
 
 
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs a signal that interrupts a wait")
+def test_a_read_waits_again_after_its_wait_was_interrupted(monkeypatch):
+    def interrupt_the_wait():
+        gate.wait(30)
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        time.sleep(0.3)
+
+    gate, ema = threading.Event(), started({"w": torch.zeros(1)}, overlap=True)
+    ema.weights()
+    in_the_worker(monkeypatch, interrupt_the_wait)
+    ema.update({"w": torch.ones(1)})
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            gate.set(), ema.weights(), time.sleep(30)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert ema.weights()["w"] == 0.5
+
+
 def test_no_thread_outlives_the_average(monkeypatch):
     ema = started({"w": torch.zeros(1)}, overlap=True)
     ema.weights()

@@ -218,3 +218,14 @@ def test_another_tree_with_a_number_in_the_place_of_an_array_is_refused(method):
     ema = planned({"w": torch.ones(1), "step": torch.tensor(0)})
     with refused(ema, ValueError, "Python number for 'step'"):
         getattr(ema, method)({"w": torch.ones(1), "step": 0})
+
+
+@pytest.mark.parametrize("on_nonfinite", ["skip", "raise", "propagate"])
+@pytest.mark.parametrize("width", [3, 16], ids=["apart", "side by side"])
+def test_a_mask_that_is_loaded_in_place_on_both_sides_stays(on_nonfinite, width):
+    tree = {key: torch.ones(width) for key in "abcde"}
+    ema = started(tree, 0.75, on_nonfinite=on_nonfinite)
+    run(ema, 3)
+    tree["c"][1] = ema.state_dict()["average/c"][1] = -math.inf
+    run(ema, 3)
+    assert ema.weights()["c"][1] == -math.inf
