@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import sys
 from functools import partial
 
@@ -72,6 +73,19 @@ def _plain_install(on_nonfinite):
         return ours.update, peers.BY_HAND["hand-written loop"](model, torch.float32)[0]
 
     return contestants
+
+
+def looking_for_nans(size):
+    """The least that torch's own operations need to leave NaNs out: a sum of each tensor before its lerp."""
+    model = BY_SIZE[size].model()
+    pairs = [(parameter.detach().clone(), parameter.detach()) for parameter in model.parameters()]
+
+    def by_hand():
+        for average, live in pairs:
+            if math.isfinite(live.sum().item()):
+                average.lerp_(live, 1 - peers.DECAY)
+
+    return peers.ours(model, kernel="foreach").update, by_hand
 
 
 def half_with_view(size):
@@ -159,6 +173,7 @@ CASES = [
     ("A dict of plain tensors, without Numba", "ema-pytorch's `EMAPytree`", without_numba, tuple(BY_SIZE)),
     ("A module, without Numba", "the hand-written loop", _plain_install("skip"), (*BY_SIZE, "convolutions")),
     ('With `"propagate"`, without Numba', "the hand-written loop", _plain_install("propagate"), ("85M", "4.8M")),
+    ("A module, without Numba", "a loop that looks for NaNs too", looking_for_nans, tuple(BY_SIZE)),
     ("A bf16 model whose view is in use", "ourselves with no view", half_with_view, ("85M", "4.8M")),
     ("Leaving NaNs out, with Numba", '`"propagate"`', skipping_nonfinite, tuple(BY_SIZE)),
     ("Entering and leaving `swapped()`", "torch-ema", swap, ("4.8M",)),

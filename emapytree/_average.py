@@ -185,7 +185,8 @@ class Average:
 
     def _refuse_if_not_raw(self, plan: Plan, action: str) -> None:
         """Raise if a tree holds something else than its training weights now."""
-        swap.refuse_inside(self, action, plan.walk())
+        if swap.OPEN:
+            swap.refuse_inside(self, action, plan.walk())
         modes.refuse_if_merged(plan.averaged_adapters, action)
 
     def _refuse_to_write(self, action: str) -> None:

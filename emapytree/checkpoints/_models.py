@@ -70,7 +70,7 @@ def load(source: Source, label: str, key: str | None, reader: Reader, keep_layou
     model = _in_checkpoint(label, checkpoint, inner_key, reader.metadata(file), keep_layout)
     model.source, model.file, model.folders = path, file, folders
     is_ours = bool(_layouts.recognise(state, [_layouts.own]))
-    usual = _folders.model_beside_average(file.parent)
+    usual = reader.model_beside_average(file.parent)
     if usual in (None, file):
         # The config beside a file that was given does not describe it if it is one of many.
         model.like = file if file != path or _folders.is_usual(file) or _folders.is_index(file) else None

@@ -34,6 +34,8 @@ class Reader:
         # Half of the files that a process may have open are left to the rest of it.
         most_open = 1024 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX") // 2
         self._opened = functools.lru_cache(most_open)(files.TensorFile)
+        # Many sources may lie in one folder, which is then listed once.
+        self.model_beside_average = functools.cache(_folders.model_beside_average)
 
     def __enter__(self) -> "Reader":
         return self

@@ -34,7 +34,8 @@ class Core(Average):
         return self._counts().step
 
     def _refuse_if_not_raw(self, plan: Plan, action: str) -> None:
-        swap.refuse_inside(self, action, plan.walk())
+        if swap.OPEN:
+            swap.refuse_inside(self, action, plan.walk())
         merged = [prefix[:-1] for prefix, layer in plan.averaged_adapters.items() if layer.merged]
         if merged:
             self._notices.once(

@@ -90,7 +90,7 @@ def test_offload_and_its_swap_put_no_second_model_on_the_device():
     ema.update()
     with ema.swapped():
         pass
-    assert torch.cuda.max_memory_allocated() - before < 2**20
+    assert torch.cuda.max_memory_allocated() - before < model[0].weight.nbytes / 2
 
 
 @pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.float16)], ids=str)

@@ -10,6 +10,7 @@ collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["*"]
 @pytest.fixture
 def machine(monkeypatch):
     """A simulated machine with GPUs. The test fails if it leaves a race or an early free behind."""
+    from emapytree._base import memory
     from emapytree._kernels import cuda, staging
 
     import device
@@ -18,6 +19,7 @@ def machine(monkeypatch):
 
     monkeypatch.setattr(test_cuda, "WIDTH", 600)
     monkeypatch.setattr(staging, "BUFFER_BYTES", 2**18)
+    monkeypatch.setattr(memory, "_CHECKSUM_PIECE", 2**15)
     with device.simulated() as machine:
         monkeypatch.setattr(cuda, "kernel", launch.Kernel(machine))
         yield machine
