@@ -2,7 +2,8 @@
 
 import json
 import struct
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -80,16 +81,23 @@ class Clock:
 
         step initted applied_at gap updates passes {"mean_step": "9.5", "given": "0"    , "update_every": "1", ...}
 
-    The format has no counters for the last two counts, so they open the settings. `set` writes up to the comma.
+    The format has no counters for the last two counts, so they open the settings. `_write` goes up to the comma.
     """
 
     def __init__(self, counts: Counts) -> None:
         self._written = bytearray(_HEAD.size) + b"}".ljust(SETTINGS_BYTES - _OPENING_BYTES)
         self._memory = bytearray(self._written)
-        self.set(counts)
+        self._in_use: Callable[[], memoryview | None] = lambda: None  # What the tensors stand on, while there are any.
+        self._write(counts)
 
     def set(self, counts: Counts) -> None:
-        """It is safe to repeat after an interrupt."""
+        """It is safe to repeat after an interrupt. The memory waits until a tensor shows it, since text is slow."""
+        if self._in_use() is None and self._memory == self._written:
+            self._counts = counts
+        else:
+            self._write(counts)
+
+    def _write(self, counts: Counts) -> None:
         step, initted, applied_at, gap, updates, passes, mean_step, is_given = counts
         opening = b'{"mean_step": "%.17g", "given": "%d"' % (mean_step, is_given)
         _HEAD.pack_into(
@@ -119,12 +127,18 @@ class Clock:
         """`set`, with these settings from now on."""
         rest = f", {json.dumps(settings)[1:]}".encode()
         struct.pack_into(f"{SETTINGS_BYTES - _OPENING_BYTES}s", self._written, _HEAD.size, rest.ljust(SETTINGS_BYTES))
-        self.set(counts)
+        self._write(counts)
 
     @torch.inference_mode(False)
     def tensor(self, key: str) -> Tensor:
         """A tensor on the memory of a counter, or of the "settings"."""
+        memory = self._in_use()
+        if memory is None:
+            memory = memoryview(self._memory)
+            if self.as_set():
+                self._write(self._counts)
+            self._in_use = weakref.ref(memory)
         if key == "settings":
-            return torch.frombuffer(self._memory, dtype=torch.uint8, offset=_SETTINGS_START)
+            return torch.frombuffer(memory, dtype=torch.uint8, offset=_SETTINGS_START)
         dtype = torch.bool if key == "initted" else torch.int64
-        return torch.frombuffer(self._memory, dtype=dtype, count=1, offset=8 * COUNTERS.index(key)).view(())
+        return torch.frombuffer(memory, dtype=dtype, count=1, offset=8 * COUNTERS.index(key)).view(())
