@@ -43,7 +43,7 @@ test-cuda: .venv/dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA device')"
 	$(BIN)/pytest tests/devices/test_cuda.py $(ARGS)
 
-CORE := numbers schedules ema tree plan swap checkpoint properties
+CORE := counters numbers schedules ema tree plan swap checkpoint properties
 VIEW := view view_boundary view_buffers view_closures view_as_a_copy export
 FILES := trust snapshot_folders
 EXTRAS := jax functional posthoc

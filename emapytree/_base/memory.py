@@ -32,7 +32,7 @@ def checksum(tensor: Tensor) -> Tensor:
     column = plain(tensor).resolve_conj().resolve_neg().contiguous().view(-1).unsqueeze(1)
     bits = column.view(getattr(torch, f"int{8 * min(column.element_size(), 4)}")).view(-1)
     # An odd factor for each position keeps changes from cancelling out, and the shift below does so for those of sign.
-    factors = 2 * torch.arange(min(len(bits), _CHECKSUM_PIECE), dtype=torch.int32, device=bits.device) + 1
+    factors = torch.arange(1, 2 * min(len(bits), _CHECKSUM_PIECE) + 1, 2, dtype=torch.int32, device=bits.device)
     total = factors.new_zeros(())
     for start in range(0, len(bits), _CHECKSUM_PIECE):
         piece = bits[start : start + _CHECKSUM_PIECE].int()

@@ -17,8 +17,10 @@ from torch import Tensor
 
 from .._tree import containers, leaves, sharding
 from .._tree.walk import Walk
-from . import choice
+from .choice import quickest_probe
 from .plain import Entries
+
+__all__ = ["Entries", "Guard", "quickest_probe"]
 
 
 class Guard:
@@ -39,7 +41,7 @@ class Guard:
         self._sharded_modules = [module for module in walk.sharded_modules if module.fingerprint() is not None]
         self._fingerprints = self._fingerprints_now()
         tensors = [tensor for tensor in map(sharding.local, walk.leaves.values()) if leaves.is_inspectable(tensor)]
-        self._probe = choice.quickest_probe()(_watched_entries(walk), walk.dicts, tensors, list(private))
+        self._probe = quickest_probe()(_watched_entries(walk), walk.dicts, tensors, list(private))
 
     def holds(self) -> bool:
         """Whether everything is as it was when the guard was made."""

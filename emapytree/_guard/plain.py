@@ -5,8 +5,8 @@ It runs at each update, over every leaf. So its loops are written with `map`, wh
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import compress
-from operator import attrgetter, eq, getitem, is_
+from itertools import compress, repeat
+from operator import attrgetter, eq, is_
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .._base import torch_private
 
 _DTYPE = attrgetter("dtype")
+_MISSING = object()
 
 
 class Entries(NamedTuple):
@@ -56,11 +57,11 @@ class Probe:
         """Whether everything is as recorded."""
         try:
             return self._has_same_entries() and self._numbers() == self._recorded_numbers and self._has_same_forms()
-        except (KeyError, RuntimeError, TypeError, ValueError):  # A key is gone, or an array was compared with another.
+        except (RuntimeError, TypeError, ValueError):  # An array was compared with another.
             return False
 
     def _has_same_entries(self) -> bool:
-        values_now = map(getitem, self._entries.dicts, self._entries.keys)
+        values_now = map(dict.get, self._entries.dicts, self._entries.keys, repeat(_MISSING))
         return all(map(is_, values_now, self._entries.values)) and self._compared == self._copies
 
     def _numbers(self) -> list[int]:

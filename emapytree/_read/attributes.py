@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base import torch_private
+from .._guard import Entries, quickest_probe
 from .._tree import leaves
 from .._tree.walk import SCALARS, SkippedByWalk, Walk, wrapped_child
 from . import closures, quirks
@@ -27,7 +27,7 @@ _BUILT_IN = frozenset(vars(nn.Module())) | torch_private.NOT_COPIED
 class Attributes:
     """Pairs the modules of a live tree with those of a copy that has just been made of it.
 
-    The check runs at each update and each read, over every module. So it keeps flat lists, which `map` goes through.
+    The check runs at each update and each read, over every module. So it is left to the guard's probe.
     """
 
     def __init__(self, live: Walk, own: Walk) -> None:
@@ -40,23 +40,22 @@ class Attributes:
         }
         weights = {torch_private.storage_id(leaf) for leaf in live.leaves.values() if leaves.is_inspectable(leaf)}
         self._tables = [_Table(module, twin, weights, _DEPTH) for module, twin in self._pairs.items()]
-        self._flatten()
+        self._watch()
 
-    def _flatten(self) -> None:
+    def _watch(self) -> None:
         nested = chain.from_iterable(table.with_children() for table in self._tables)
         distinct = {id(table.live): table for table in nested}.values()  # Many modules hold the same config.
-        self._dicts = [table.live for table in distinct]
-        self._sizes = list(map(len, self._dicts))
-        self._owners = [table.live for table in distinct for _ in table.seen]
-        self._keys = [key for table in distinct for key in table.seen]
-        self._values = [value for table in distinct for value in table.seen.values()]
+        entries = Entries(
+            [table.live for table in distinct for _ in table.seen],
+            [key for table in distinct for key in table.seen],
+            [value for table in distinct for value in table.seen.values()],
+        )
+        self._probe = quickest_probe()(entries, [table.live for table in distinct], [], [])
         self._mutable = [table.seen[key] for table in distinct for key in table.contents]
         self._contents = list(map(_contents, self._mutable))
 
     def have_changed(self) -> bool:
-        if list(map(len, self._dicts)) != self._sizes:
-            return True
-        if not all(map(operator.is_, map(dict.get, self._owners, self._keys), self._values)):
+        if not self._probe.holds():
             return True
         return bool(self._mutable) and list(map(_contents, self._mutable)) != self._contents
 
@@ -66,7 +65,7 @@ class Attributes:
         copier = functools.cache(self._copier)  # Most changes are of numbers, which need none.
         for table in self._tables:
             table.follow(lambda value: value if type(value) in SCALARS else copier()(value))
-        self._flatten()
+        self._watch()
 
     def _copier(self) -> Callable[[Any], Any]:
         """Copies a value as the whole tree was: what it holds of the live model becomes the view's."""
