@@ -68,7 +68,7 @@ class Average:
     on_change: str = "raise"
     """What an update does if the tree's paths or shapes have changed: `"raise"` or `"adapt"`. It can be assigned."""
     overlap: bool = False
-    """Whether updates run in the background. With a view they never do. It can be assigned."""
+    """Whether updates run in the background. They do not while a view or a state is held. It can be assigned."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class Average:
         counts = self._counts()
         live = self._live if tree is None else materialize(tree)
         if counts.initted and counts.step % self.update_every:
-            despite_interrupts(self._clock.set, counts._replace(step=counts.step + 1))
+            self._clock.set(counts._replace(step=counts.step + 1))
         else:
             self._apply_update(live, counts, counts.step + 1, decay)
         if tree is not None and live is not self._live:  # This comes last, so that a tree that was refused is not kept.
@@ -161,6 +161,8 @@ class Average:
             plan.release()
         if view is not None and (view.marks or not counts.updates):
             self._mark_view()
+        if plan.overlaps and self._clock.is_shown():  # A state that the user holds must be of one moment.
+            plan.wait()
         if (path := plan.take_skipped(wait=False)) is not None:
             self._notices.of_skipping(path)
 

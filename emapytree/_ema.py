@@ -89,7 +89,7 @@ class EMAPytree(AverageModule):
         on_nonfinite: What an update does with a NaN or a new infinity in the live tree: `"skip"` that element and say
             so once, `"raise"`, or `"propagate"` it into the average without a look.
         on_change: What an update does if the tree's paths or shapes have changed: `"raise"`, or `"adapt"` to it.
-        overlap: Update in the background while training goes on, for as long as the average has no view.
+        overlap: Update in the background while training goes on, unless a view or a state of it is held.
         allow_different_devices: Accepted for ema-pytorch's scripts, and ignored. Devices may always differ.
     """
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
@@ -20,6 +21,7 @@ from .aliases import Aliases
 # at this depth, and at a container that is too long to be settings, such as a vocabulary.
 _DEPTH = 3
 _MOST_ITEMS = 256
+_SEQUENCES = (list, tuple, set, deque)
 # What every module has: its mode, its tensors, its children and its hooks.
 _BUILT_IN = frozenset(vars(nn.Module())) | torch_private.NOT_COPIED
 
@@ -113,7 +115,8 @@ class _Table:
                 continue
             if leaves.is_inspectable(value) and torch_private.storage_id(value) in self._weights:
                 continue
-            if isinstance(value, Tensor | list | set):
+            is_constant = isinstance(value, tuple) and all(type(item) in SCALARS for item in value)
+            if isinstance(value, (Tensor, *_SEQUENCES)) and not is_constant:
                 self.contents[key] = _contents(value)
             elif self._depth > 1 and _is_settings(value):
                 self._children.append(_Table(value, own, self._weights, self._depth - 1))
@@ -156,10 +159,16 @@ def _is_settings(value: Any) -> bool:
     return not callable(value) and type(getattr(value, "__dict__", None)) is dict and len(vars(value)) <= _MOST_ITEMS
 
 
-def _contents(value: Tensor | list[Any] | set[Any]) -> Any:
-    """Changes when a tensor is written, or a short list or set is edited."""
+def _contents(value: Any, depth: int = _DEPTH) -> Any:
+    """Changes when a tensor is written, or a short container or what it holds is edited."""
+    if type(value) in SCALARS:
+        return value
     if isinstance(value, Tensor):
-        return 0 if value.is_inference() else torch_private.version(value)
-    if len(value) > _MOST_ITEMS:
-        return None
-    return [item if type(item) in SCALARS else id(item) for item in value]
+        # torch does not count a write through `.data`. Where that costs little, the values show it.
+        is_cheap = leaves.is_inspectable(value) and value.is_cpu and value.numel() == 1
+        return id(value), 0 if value.is_inference() else torch_private.version(value), is_cheap and value.item()
+    if depth and isinstance(value, _SEQUENCES) and len(value) <= _MOST_ITEMS:
+        return [_contents(item, depth - 1) for item in value]
+    if depth and isinstance(value, dict) and len(value) <= _MOST_ITEMS:
+        return {key: _contents(item, depth - 1) for key, item in value.items()}
+    return id(value)  # An object in a list may be a scheduler, which each step would have us copy with its optimizer.

@@ -12,7 +12,7 @@ from .._base.errors import names
 from .._store.store import Slot, Store
 from .._tree import leaves
 from .._tree.walk import Walk
-from . import edits, export, modes, quirks, refusals
+from . import casts, edits, export, modes, quirks, refusals
 from .attributes import Attributes
 from .buffers import Buffers
 from .clone import clone
@@ -59,7 +59,7 @@ class BuiltView(View):
     def _needs_new_containers(self, live: Walk) -> bool:
         if self.has_immutables:  # JAX deletes an array that its user donates to a compiled function.
             return self._immutables_are_old or any(map(leaves.is_deleted, self._own.leaves.values()))
-        return live.numbers != self._own.numbers
+        return live.scalars != self._own.scalars
 
     def _source(self, path: str) -> Tensor | None:
         """What a path shows: its average, or else the live tensor. None for a leaf that is no ordinary tensor."""
@@ -95,7 +95,7 @@ class BuiltView(View):
         was_store_written = self._take_in_mirrors()
         if self._guard is None or not self._guard.holds():
             now = Walk(self.tree)
-            if broken := edits.broken_paths(self._own, now, self._stood_on, self._store):
+            if broken := edits.broken_paths(self._own, now, self._stood_on, self._store, self._rewritten.altered):
                 return f"{names(broken)} was removed, reshaped or replaced"
             self._take_in_replacements(now, keeps_edits=not was_store_written)
         if was_store_written:
@@ -106,11 +106,13 @@ class BuiltView(View):
         """Take the values of leaves that were assigned or cast, and stand the view's leaves on their sources again."""
         before, altered = self._own, self._rewritten.altered
         before.put_back({id(before.leaves[path]) for path in self._stood_on if path not in altered})
-        for path, (values, shown) in edits.replacements(before, now, self._stood_on, self._store).items():
+        replaced = edits.replacements(before, now, self._stood_on, self._store)
+        float8_too = any(casts.has_been_float8(values, shown) for values, shown in replaced.values())
+        for path, (values, shown) in replaced.items():
             if path in altered:
                 continue
             if path in self._store.by_path and keeps_edits:
-                edits.take(self._store.by_path[path], values, shown)
+                edits.take(self._store.by_path[path], values, shown, float8_too)
             if isinstance(before.leaves[path], Tensor):
                 self._point(path, before.leaves[path], values.dtype, values.device)
         self._look()

@@ -9,13 +9,13 @@ _CHAINS = [(torch.bfloat16,), (torch.float16,), (torch.float32,), _HALVES, _HALV
 _FLOAT8_CHAINS = [(torch.float8_e4m3fn,), (torch.float8_e5m2,)]
 
 
-def unchanged_by_casts(values: Tensor, before: Tensor) -> Tensor:
+def unchanged_by_casts(values: Tensor, before: Tensor, float8_too: bool = True) -> Tensor:
     """A mask of the elements that casts alone explain, by the one chain of casts that explains most of them."""
     best = values == before.to(values.dtype)
     if not values.is_floating_point():
         return best
     chains = list(_CHAINS)
-    if values.is_cpu or values.is_cuda:  # Other devices may have no float8.
+    if float8_too and (values.is_cpu or values.is_cuda):  # Other devices may have no float8.
         chains += _FLOAT8_CHAINS
     for chain in chains:
         if best.all():
@@ -35,3 +35,11 @@ def is_cast_of(values: Tensor, before: Tensor) -> bool:
     if values.is_meta or values.shape != before.shape:
         return False
     return bool(unchanged_by_casts(values, before.to(values.device)).all())
+
+
+def has_been_float8(values: Tensor, before: Tensor) -> bool:
+    """Whether only a cast through float8 explains these values. It is so coarse that it explains many a constant."""
+    if not is_cast_of(values, before) or not values.is_floating_point() or not values.numel():
+        return False
+    flat = values.float().flatten()
+    return bool((flat != flat[0]).any() and not unchanged_by_casts(values, before.to(values.device), False).all())

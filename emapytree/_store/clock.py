@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.interrupts import despite_interrupts
 from .lag import Timing, regular_updates
 
 # The counts that a state has as tensors. It has the other two among its settings, which are JSON.
@@ -18,6 +19,7 @@ SETTINGS_BYTES = 2048
 _SETTINGS_START = 8 * len(COUNTERS)
 # What each update writes: the counters, and the opening of the settings, which has the other two counts.
 _OPENING_BYTES = 64
+_REST_BYTES = SETTINGS_BYTES - _OPENING_BYTES
 _HEAD = struct.Struct(f"<{len(COUNTERS)}q{_OPENING_BYTES}s")
 
 
@@ -81,30 +83,35 @@ class Clock:
 
         step initted applied_at gap updates passes {"mean_step": "9.5", "given": "0"    , "update_every": "1", ...}
 
-    The format has no counters for the last two counts, so they open the settings. `_write` goes up to the comma.
+    The format has no counters for the last two counts, so they open the settings. The *rest* starts at the comma.
     """
 
     def __init__(self, counts: Counts) -> None:
-        self._written = bytearray(_HEAD.size) + b"}".ljust(SETTINGS_BYTES - _OPENING_BYTES)
-        self._memory = bytearray(self._written)
+        self._memory = bytearray()
+        self._written = b""  # What the memory holds, unless the user has written to it.
         self._in_use: Callable[[], memoryview | None] = lambda: None  # What the tensors stand on, while there are any.
-        self._write(counts)
+        self._write(counts, b"}".ljust(_REST_BYTES))
+
+    def is_shown(self) -> bool:
+        """Whether someone holds a tensor on the memory."""
+        return self._in_use() is not None
 
     def set(self, counts: Counts) -> None:
-        """It is safe to repeat after an interrupt. The memory waits until a tensor shows it, since text is slow."""
+        """The memory waits until a tensor shows it, since text is slow to write."""
         if self._in_use() is None and self._memory == self._written:
             self._counts = counts
         else:
             self._write(counts)
 
-    def _write(self, counts: Counts) -> None:
-        step, initted, applied_at, gap, updates, passes, mean_step, is_given = counts
-        opening = b'{"mean_step": "%.17g", "given": "%d"' % (mean_step, is_given)
-        _HEAD.pack_into(
-            self._written, 0, step, initted, applied_at, gap, updates, passes, opening.ljust(_OPENING_BYTES)
-        )
+    def _write(self, counts: Counts, rest: bytes | None = None) -> None:
+        """Write the counts, and any new `rest` of the settings. Half a write would pass for one by the user."""
+        opening = b'{"mean_step": "%.17g", "given": "%d"' % (counts.mean_step, counts.is_given)
+        head = _HEAD.pack(*counts[: len(COUNTERS)], opening.ljust(_OPENING_BYTES))
+        despite_interrupts(self._commit, counts, head + (rest or self._written[_HEAD.size :]))
+
+    def _commit(self, counts: Counts, written: bytes) -> None:
         self._counts = counts
-        self._memory[:] = self._written
+        self._memory[:] = self._written = written
 
     def as_set(self) -> Counts | None:
         """The counts, or None if a tensor has been written in place since. Then `decoded` gives them."""
@@ -126,8 +133,7 @@ class Clock:
     def record(self, counts: Counts, settings: Mapping[str, str]) -> None:
         """`set`, with these settings from now on."""
         rest = f", {json.dumps(settings)[1:]}".encode()
-        struct.pack_into(f"{SETTINGS_BYTES - _OPENING_BYTES}s", self._written, _HEAD.size, rest.ljust(SETTINGS_BYTES))
-        self._write(counts)
+        self._write(counts, rest.ljust(_REST_BYTES)[:_REST_BYTES])
 
     @torch.inference_mode(False)
     def tensor(self, key: str) -> Tensor:

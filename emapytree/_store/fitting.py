@@ -69,7 +69,7 @@ def fitted(store: Store, walk: Walk, homes: Mapping[str, Tensor] | None = None, 
         shared=shared,
         frozen=frozen,
         thawed=(store.thawed | store.frozen) - frozen,
-        numbers=set(walk.numbers),
+        numbers=walk.numbers,
         modules={prefix: weakref.ref(module) for prefix, module in walk.modules},
     )
 

@@ -49,7 +49,7 @@ class Walk:
         leaves: Every array, by path. An unknown object that hides arrays counts as a leaf too, so that it is refused
             or given a rule.
         non_persistent: The buffers that a module needs but does not save, by path. They are not among `leaves`.
-        numbers: The Python numbers in the containers, by path. They are not among `leaves` either.
+        scalars: The Python numbers, strings and the like in the containers, by path. They are no `leaves` either.
         modules: Every module with the prefix of its paths, parents first.
         roots: The modules that are not inside another module.
         sharded_modules: The modules whose parameters are sharded over several ranks.
@@ -65,7 +65,7 @@ class Walk:
         self._met_iterators: set[int] = set()
         self.leaves: dict[str, Any] = {}
         self.non_persistent: dict[str, Tensor] = {}
-        self.numbers: dict[str, Any] = {}
+        self.scalars: dict[str, Any] = {}
         self.modules: list[tuple[str, nn.Module]] = []
         self.roots: list[nn.Module] = []
         self.sharded_modules: list[sharding.ShardedModule] = []
@@ -88,8 +88,8 @@ class Walk:
                 self._add_leaf(path, leaf)
             return
         if type(value) in SCALARS or isinstance(value, SkippedByWalk):
-            if isinstance(value, int | float):
-                self.numbers[path] = value
+            if not in_module and type(value) in SCALARS:
+                self.scalars[path] = value
             return
         if is_array(value):
             self._add_leaf(path, value)
@@ -182,6 +182,11 @@ class Walk:
         return children
 
     # What is done with a finished walk.
+
+    @property
+    def numbers(self) -> set[str]:
+        """The paths of the scalars that may become arrays."""
+        return {path for path, value in self.scalars.items() if isinstance(value, int | float)}
 
     def gathering(self) -> list[sharding.ShardedModule]:
         """The modules, inside the tree or around it, whose gathered copies a write to the leaves must drop."""

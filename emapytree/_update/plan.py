@@ -49,7 +49,7 @@ class Plan:
         # A view lets the user write the averages at any time, but "propagate" asks for no look at each update.
         self._is_exposed = self._stays_exposed = view is not None and on_nonfinite != "propagate"
         self._on_nonfinite = on_nonfinite
-        self._overlaps = overlap and view is None
+        self.overlaps = overlap and view is None
         self._iterators = walk.iterators
         self._walk: Walk | None = walk
         self._destinations: Destinations | None = None
@@ -74,7 +74,7 @@ class Plan:
 
     def follows(self, tree: Any) -> bool:
         """Whether the plan serves this tree: the same one unchanged, or one that differs only in its arrays."""
-        if self._overlaps:
+        if self.overlaps:
             self.wait()
         if self._frozen and any(leaf.requires_grad for leaf in self._frozen):
             return False  # A parameter that `trainable_only` left out has thawed.
@@ -119,8 +119,8 @@ class Plan:
             sharding.before_update(self._sharded_modules)
         if self._pass is None:
             pairs = list(map(self._pair, self._slots, self._sources()))
-            self._overlaps = self._overlaps and Overlapped.can_take(pairs)
-            self._pass = (Overlapped if self._overlaps else Pass)(pairs, skips=self._on_nonfinite == "skip")
+            self.overlaps = self.overlaps and Overlapped.can_take(pairs)
+            self._pass = (Overlapped if self.overlaps else Pass)(pairs, skips=self._on_nonfinite == "skip")
         elif not self._is_bound:
             self._pass.rebind(self._sources())
         self._is_bound = True
@@ -172,7 +172,7 @@ class Plan:
 
     def wait(self) -> None:
         """Return once no update is in the background, or raise what that update raised."""
-        if self._overlaps and self._pass is not None:
+        if self.overlaps and self._pass is not None:
             self._pass.wait()
 
     def take_skipped(self, wait: bool) -> str | None:

@@ -71,6 +71,13 @@ def test_every_read_waits(slow, read):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+def test_a_state_that_is_held_is_of_one_moment(slow):
+    ema = started({"w": torch.zeros(1)}, overlap=True)
+    state = ema.state_dict()
+    ema.update({"w": torch.ones(1)})
+    assert (state["step"], state["average/w"]) == (2, 0.5)
+
+
 @pytest.mark.parametrize("supplied", [False, True])
 def test_an_average_with_a_view_updates_in_the_foreground(monkeypatch, supplied):
     ema = started(net(), overlap=True, ema_pytree=net() if supplied else None)

@@ -47,6 +47,13 @@ def test_an_update_is_applied_and_counted_or_neither(options):
             same(view, ema.weights())
 
 
+@pytest.mark.parametrize("read", ["ema.state_dict()", "ema.step"])
+def test_an_interrupted_read_changes_nothing(read):
+    before = copied(average())
+    for ema in at_each_line(average, lambda ema: eval(read, {"ema": ema})):
+        assert equal(copied(ema), before)
+
+
 def test_an_interrupt_that_threading_turns_into_an_error_still_counts_the_update(monkeypatch):
     def start_once_badly(thread):
         monkeypatch.undo()

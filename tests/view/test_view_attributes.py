@@ -1,5 +1,6 @@
 """What is not averaged follows the live module when it changes there."""
 
+import collections
 import threading
 import types
 
@@ -88,3 +89,32 @@ def test_a_number_in_a_tree_of_containers_follows_at_the_next_read():
     assert ema.ema_pytree["lr"] == 0.1
     ema.update({"w": torch.ones(1), "lr": 0.01})
     assert ema.ema_pytree == {"w": 0.5, "lr": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("holder", "change", "read"),
+    [
+        ("torch.tensor(1.0)", "m.held.data.fill_(2)", "m.held"),
+        ("torch.tensor(1.0)", "m.held.data = torch.tensor(2.0)", "m.held"),
+        ("[{'t': 1}]", "m.held[0]['t'] = 2", "m.held[0]['t']"),
+        ("([1],)", "m.held[0][0] = 2", "m.held[0][0]"),
+        ("[torch.ones(3)]", "m.held[0].fill_(2)", "m.held[0][1]"),
+        ("collections.deque([1], 1)", "m.held.append(2)", "m.held[0]"),
+    ],
+)
+def test_a_change_within_a_sequence_or_through_data_is_followed(holder, change, read):
+    names = {"torch": torch, "collections": collections, "m": nn.Linear(1, 1)}
+    names["m"].held = eval(holder, names)
+    ema = started(names["m"])
+    view = ema.ema_model
+    exec(change, names)
+    ema.update()
+    assert eval(read, {"m": view}) == 2
+
+
+def test_a_string_in_a_plain_tree_is_followed():
+    tree = {"w": torch.ones(1), "mode": "a"}
+    ema = started(tree)
+    assert ema.ema_pytree["mode"] == "a"
+    tree["mode"] = "b"
+    assert ema.ema_pytree["mode"] == "b"

@@ -350,3 +350,37 @@ def test_a_view_that_moves_to_shared_memory_stays_current(dtype):
             view.share_memory()
     same(view, plain.weights())
     assert view.weight.is_shared()
+
+
+@pytest.mark.parametrize("how", ["a load", "one by one"])
+def test_constants_that_are_assigned_do_not_pass_for_a_cast_through_float8(how):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+    first = copied(model)
+    model[1].weight.data += 0.05
+    model[1].bias.data += 5e-4
+    ema = started(model)
+    if how == "a load":
+        ema.ema_model.load_state_dict(first, assign=True)
+    else:
+        ema.ema_model[1].weight = nn.Parameter(torch.ones(8))
+        ema.ema_model[1].bias.data = torch.zeros(8)
+    same(ema.weights(), first)
+
+
+def test_a_cast_of_the_whole_view_through_float8_is_no_write():
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+    model[1].weight.data += 0.05
+    ema = started(model)
+    ema.ema_model.to(torch.float8_e4m3fn).float()
+    same(ema.weights(), model.state_dict())
+
+
+def test_assigning_a_shared_weight_ends_the_view_and_keeps_both_values():
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2))
+    ema, before = started(model, trainable_only=True), copied(model)
+    view = ema.ema_model
+    view[0].weight = nn.Parameter(torch.zeros(2, 2))
+    with pytest.warns(UserWarning, match=r"'0\.weight' was removed, reshaped or replaced"):
+        ema.update()
+    assert not view[0].weight.any()
+    same(model, before)
