@@ -50,6 +50,10 @@ _NEXT_BLOCK = 4  # The first block that no thread has claimed.
 _NOISE_OFFSET = 5
 _RATES = 6  # From here on, a float64 rate for each target.
 
+# A scan for NaNs has a job of its own, with the same first three words.
+_NEXT_ROW = 3  # The first row that no thread has claimed.
+_FOUND = 4  # 1 once a NaN or an infinity has been seen.
+
 
 def _converts_float16() -> bool:
     """Whether the processor converts float16 itself. Elsewhere LLVM would call a helper that Numba does not link."""
@@ -78,7 +82,8 @@ class Fused:
         self._flag = flag  # The job has only its address.
         targets = pairs[0].targets
         self._rounds = targets[0].dtype in rounding.DROPPED_BITS
-        self._work = _compiled(targets[0].dtype, pairs[0].source.dtype).ctypes
+        self._source_dtype = pairs[0].source.dtype
+        self._work = _compiled(targets[0].dtype, self._source_dtype).ctypes
 
         sizes = [pair.source.numel() for pair in pairs]
         ends = itertools.accumulate(sizes)
@@ -103,6 +108,13 @@ class Fused:
         start_job = functools.partial(self._set_job, 0, noise_offset, *rates)
         run_job = threads.parallel_step(self._work, self._job_address, self._shares)
         return start_job, run_job
+
+    def sources_are_finite(self) -> bool:
+        """The quick look for `on_nonfinite`, in one pass where torch would take an operation for each leaf."""
+        job = (ctypes.c_int64 * (_FOUND + 1))(*self._job[:_NEXT_ROW])
+        scan = _compiled_scan(self._source_dtype).ctypes
+        threads.parallel_step(scan, ctypes.c_void_p(ctypes.addressof(job)), self._shares)()
+        return not job[_FOUND]
 
     def rebind(self, sources: list[torch.Tensor]) -> bool:
         if not sources:
@@ -156,6 +168,29 @@ def _compiled(target_dtype: torch.dtype, source_dtype: torch.dtype) -> Any:
 
     variant = f"_{target_dtype}_{source_dtype}".replace("torch.", "")
     return compile_c(work, "void(voidptr)", variant)
+
+
+@functools.cache
+def _compiled_scan(source_dtype: torch.dtype) -> Any:
+    """The C function that each thread runs to look for NaNs and infinities, one leaf at a time."""
+    source_type = _ELEMENTS[source_dtype]
+
+    def scan(address: Any) -> None:
+        job = carray(address, _FOUND + 1, np.int64)
+        table = carray(pointer(job[_TABLE]), (job[_ROWS], job[_COLUMNS]), np.int64)
+        while True:
+            row = _fetch_and_increment(job[_NEXT_ROW:].ctypes.data)
+            if row >= len(table):
+                return
+            leaf_start = table[row - 1, _END] if row else 0
+            source = carray(pointer(table[row, _SOURCE]), table[row, _END] - leaf_start, source_type)
+            found = False
+            for i in range(len(source)):
+                found |= not np.isfinite(_widen(source[i]))
+            if found:
+                job[_FOUND] = 1
+
+    return compile_c(scan, "void(voidptr)", f"_scan_{source_dtype}".replace("torch.", ""))
 
 
 @register_jitable

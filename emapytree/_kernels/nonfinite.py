@@ -61,11 +61,16 @@ def _total(tensor: Tensor) -> Tensor:
 
 
 class Search:
-    """What `on_nonfinite="raise"` asks for before an update. It holds the averages, but no source."""
+    """What `on_nonfinite="raise"` asks for before an update. It holds the pairs' averages, and none of their sources.
+
+    Attributes:
+        count: How many of the sources could be other than finite.
+    """
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
         self._averages = [pair.targets[0] for pair in pairs]
         floats = [pair for pair in pairs if can_be_nonfinite(pair.source)]
+        self.count = len(floats)
         self._places = [
             [[pair.place for pair in alike] for alike in grouped(together, kind_of)]
             for together in grouped(floats, lambda pair: pair.source.device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -123,6 +123,11 @@ class Pass:
 
     def find_nonfinite(self) -> int | None:
         """The place of the first pair whose source has a NaN, or an infinity that its average lacks."""
+        # Numba's kernel can scan its sources in one go, where torch takes an operation for each.
+        scanners: list[Any] = [kernel for kernel in self._kernels if hasattr(kernel, "sources_are_finite")]
+        scans_all = self._action and sum(len(kernel.places) for kernel in scanners) == self._search.count
+        if scans_all and all(kernel.sources_are_finite() for kernel in scanners):
+            return None
         return self._search.find(self.sources)
 
     @cached_property

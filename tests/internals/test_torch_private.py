@@ -39,6 +39,11 @@ def test_the_overridden_methods_still_exist():
     assert all(hasattr(nn.Module, name) for name in ("_apply", "_save_to_state_dict", "_load_from_state_dict"))
 
 
+def test_autocast_can_be_switched_off():
+    with torch.autocast("cpu", torch.bfloat16), torch_private.without_autocast():
+        assert torch.cat([torch.ones(1).half()] * 2).dtype == torch.float16
+
+
 def test_tensors():
     tensor = torch.zeros(2)
     before = torch_private.version(tensor)
