@@ -88,8 +88,8 @@ class Walk:
                 self._add_leaf(path, leaf)
             return
         if type(value) in SCALARS or isinstance(value, SkippedByWalk):
-            if not in_module and type(value) in SCALARS:
-                self.scalars[path] = value
+            if not in_module:  # An average counts as the None that `rebuild` puts in its place.
+                self.scalars[path] = value if type(value) in SCALARS else None
             return
         if is_array(value):
             self._add_leaf(path, value)

@@ -118,3 +118,9 @@ def test_a_string_in_a_plain_tree_is_followed():
     assert ema.ema_pytree["mode"] == "a"
     tree["mode"] = "b"
     assert ema.ema_pytree["mode"] == "b"
+
+
+def test_the_view_of_a_dict_that_holds_its_own_average_is_built_once():
+    tree = {"w": torch.ones(1)}
+    ema = tree["ema"] = started(tree)
+    assert ema.ema_pytree is ema.ema_pytree
