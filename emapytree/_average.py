@@ -7,8 +7,8 @@ These terms recur throughout the package:
 - A *plan* pairs the live leaves with their averages, as one *pass* of kernels. It is kept while its *guard* holds.
 - The *view* is the averaged model that users call. Its tensors are the store's own, or *mirrors*: casts of them, as for
   a bfloat16 model, which the pass writes too. To *take in* is to bring what the user has written there into the store.
-- *Given* weights are those that the user has loaded into the average. No update may copy over them. To notice such a
-  load into the view, that has *marks* for as long as updates may copy.
+- *Given* weights are those that the user has loaded into the average. No update may copy over them. While updates may
+  copy, the view keeps checksums, its *marks*, which show whether weights were loaded into it.
 - During a *swap*, the live tree holds the average in place of its own, *raw*, weights.
 """
 
@@ -117,7 +117,7 @@ class Average:
             self._clock.set(counts._replace(step=counts.step + 1))
         else:
             self._apply_update(live, counts, counts.step + 1, decay)
-        if tree is not None and live is not self._live:  # This comes last, so that a tree that was refused is not kept.
+        if live is not self._live:  # This comes last, so that a tree that was refused is not kept.
             self._live = live
         elif self._stillness is not None:
             self._watch_for_stillness(self._stillness, counts.step + 1)
@@ -283,7 +283,7 @@ class Average:
         return Walk(tree, self._iterators)
 
     def _take_in(self) -> None:
-        """Make the store and the clock current. All that reads or writes them, but for a pass, calls this first."""
+        """End an update in the background, and take in the view's edits. Call it before using the store's values."""
         if self._plan is not None:
             self._plan.wait()
         view = self._view

@@ -25,6 +25,7 @@ def despite_interrupts(action: Callable[..., object], *arguments: object) -> Non
 
 
 def _repeat(action: Callable[..., object], *arguments: object) -> None:
+    """Call `action` until one call is not interrupted."""
     for _ in range(_MOST_ATTEMPTS):
         try:
             action(*arguments)

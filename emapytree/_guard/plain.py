@@ -39,7 +39,8 @@ class Probe:
     def __init__(
         self, entries: Entries, dicts: list[dict[Any, Any]], tensors: list[Tensor], private: list[Tensor]
     ) -> None:
-        # One comparison of a dict with its copy is several times as quick as a look at each entry.
+        # One comparison of a dict with its copy is several times as quick as a look at each entry. For an empty
+        # dict, its length is quicker still.
         comparable = Counter(id(table) for table, _, value in zip(*entries) if _equals_only_itself(value))
         self._compared = [table for table in dicts if comparable[id(table)] == len(table) > 0]
         self._copies = list(map(dict, self._compared))

@@ -26,7 +26,7 @@ from .pairs import Kernel, Pair, has_flat_mirror, is_flat, kind_of
 from .staging import Staged
 from .trial import agrees_with_foreach
 
-# For each kind of device, the compiler of its fused kernel. That is in the module which has the device's name.
+# For each kind of device, the compiler of its fused kernel, which is in cpu.py or cuda.py.
 _COMPILERS = {"cpu": "numba", "cuda": "triton"}
 # The words of CUDA and ROCm for a call that a capture forbids. It may be another thread that is capturing.
 _CAPTURE_ERROR = "not permitted when stream is capturing"
@@ -67,7 +67,11 @@ def crosses_devices(pair: Pair) -> bool:
 
 
 def _foreach_kernels(pairs: list[Pair], flag: Flag | None, copies: bool) -> list[Kernel]:
-    """A device gets one, and so one wait. The CPU gets several, so that the lerp finds in cache what the look read."""
+    """Foreach kernels for the pairs of one device.
+
+    An accelerator gets one, and so is waited for once. The CPU gets several, so that what a kernel has read in its look
+    for NaNs is still in cache for its lerp.
+    """
     if not pairs[0].source.is_cpu:
         return [Foreach(pairs, flag, copies)]
     runs, others = joined.split(pairs)

@@ -3,8 +3,9 @@
 torch's lerp and copy are right only for finite values. So an update begins with a quick look. A pair in which that
 finds anything else is a *suspect*, and is taken the slow way, element by element. groups.py has both ways.
 
-A look at everything would cost as much as the lerp, so only the first update makes one, and those that are `exposed`.
-The others look at the sources and the old suspects if they skip. If not, a new infinity can turn into NaN.
+Looking at every tensor would cost as much as the lerp. So the averages are looked at only in the first update, after
+the user has had them (`exposed`), and where they were suspects or can overflow. The sources are looked at in every
+update that skips. Without skipping, a new infinity therefore goes unseen, and can turn into NaN.
 """
 
 from collections.abc import Iterator, Sequence
@@ -42,19 +43,17 @@ class Foreach:
         self._kinds = grouped(range(len(pairs)), lambda index: kind_of(pairs[index]))
         self._lerped_kinds = [kind for kind in self._kinds if pairs[kind[0]].averaged and not copies]
         floats = [kind for kind in self._kinds if nonfinite.can_be_nonfinite(pairs[kind[0]].source)]
-        self._watched_kinds = (
-            floats if flag else self._lerped_kinds
-        )  # Without skipping, a plain copy is right for any value.
+        # Without skipping, a plain copy is right for any value.
+        self._watched_kinds = floats if flag else self._lerped_kinds
         if not self._lerped_kinds:
             self.name = ""  # It only copies.
 
         self._suspects: set[int] | None = None  # None until the first look.
         self._groups: list[tuple[list[int], Group]] = []
         watched = {index for kind in self._watched_kinds for index in kind}
-        copies_little = (
-            not self._lerped_kinds and sum(pairs[index].source.numel() for index in watched) <= _NOT_WORTH_A_WAIT
-        )
-        if not watched or (copies_little and not pairs[0].source.is_cpu):
+        is_little = sum(pairs[index].source.numel() for index in watched) <= _NOT_WORTH_A_WAIT
+        spares_the_wait = is_little and not self._lerped_kinds and not pairs[0].source.is_cpu
+        if not watched or spares_the_wait:
             self._watched_kinds = []  # There is never a look, and whatever could be NaN is always a suspect.
             self._regroup(watched)
 
@@ -70,7 +69,7 @@ class Foreach:
             yield from group.steps(pick(self._sources, indices), rates, seed)
 
     def _look(self, exposed: bool) -> None:
-        """Find the suspects. Unless others have had the averages, only those of old suspects are in doubt."""
+        """Find the suspects, among the tensors that the top of this file names."""
         old = self._suspects
         if old is not None and self._flag is None and not exposed:
             return
@@ -89,11 +88,9 @@ class Foreach:
         """Make a group of each kind's suspects, and one of its other pairs."""
         groups = []
         for kind in self._kinds:
+            copies = kind not in self._lerped_kinds
             for indices in grouped(kind, suspects.__contains__):
                 pairs = [self._unbound_pairs[index].with_source(self._sources[index]) for index in indices]
-                group = Group(
-                    pairs, self._flag, copies=kind not in self._lerped_kinds, is_suspect=indices[0] in suspects
-                )
-                groups.append((indices, group))
+                groups.append((indices, Group(pairs, self._flag, copies, is_suspect=indices[0] in suspects)))
         self._groups = groups
         self._suspects = suspects

@@ -54,8 +54,9 @@ class Group:
         if self._is_suspect or not (self._copies or may_lerp(self._target, rates)):
             compute = self._suspect_step if self._is_suspect else self._computed_step
             for batch, scratch in self._in_batches(sources):
+                pieces = batch.sources(sources)
                 for targets, rate in zip(batch.columns, rates):
-                    yield compute(batch, targets, batch.sources(sources), rate, seed, scratch)
+                    yield compute(batch, targets, pieces, rate, seed, scratch)
         elif self._copies:
             for targets in self._columns:
                 yield partial(self._copy, targets, sources)

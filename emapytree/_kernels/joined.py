@@ -18,7 +18,7 @@ from .groups import may_lerp
 from .nonfinite import has_finite_sum
 from .pairs import Pair, Step, kind_of
 
-_RUN_ELEMENTS = memory.GRAIN  # So few stay in cache, and start none of torch's threads.
+_RUN_ELEMENTS = memory.GRAIN  # A run of this size stays in cache, and starts none of torch's threads.
 _LEAST_PAIRS = 4  # For fewer, joining costs more than it saves.
 
 
@@ -62,7 +62,7 @@ class Joined(Foreach):
 
     def steps(self, rates: Sequence[float], seed: int, exposed: bool) -> Iterator[Step]:
         live = torch.cat(self._sources).type_as(self._joined_targets[0])
-        yield partial(self._choose_way, live, rates, exposed)  # It is a step for the same reason as the look.
+        yield partial(self._choose_way, live, rates, exposed)  # As a step, it is not made again after an interrupt.
         if not self._goes_as_one:
             yield from super().steps(rates, seed, exposed)
             return

@@ -24,9 +24,9 @@ Labelled = tuple[list[int], list[Tensor]]
 
 
 def suspects(lists: Sequence[Labelled], flag: Flag | None = None) -> set[int]:
-    """The labels of the suspects among tensors of one device. That is waited for once, and its flag comes along."""
-    _, (first, *_) = lists[0]
-    if first.is_cpu:
+    """The labels of the suspects among tensors of one device. A `flag` is read in the same one wait for it."""
+    _, first_tensors = lists[0]
+    if first_tensors[0].is_cpu:
         return {label for labels, tensors in lists for label, each in zip(labels, tensors) if not has_finite_sum(each)}
     answers = torch.cat([_look_on_device(tensors) for _, tensors in lists])
     if answers.is_meta:

@@ -89,9 +89,8 @@ class Pass:
         fused = {place for kernel in self._kernels if kernel.is_fused for place in kernel.places}
         left = (pair for pair in pairs if not (pair.place in fused and has_flat_mirror(pair)))
         self._mirrors = Mirrors((pair.targets[0], pair.mirror) for pair in left if pair.mirror is not None)
-        self._is_one_fused_kernel = (
-            bool(fused) and len(self._kernels) == 1 and not (self._mirrors.groups or self._sends)
-        )
+        has_other_steps = len(self._kernels) > 1 or self._mirrors.groups or self._sends
+        self._is_one_fused_kernel = bool(fused) and not has_other_steps
         self._action = action
 
     def rebind(self, sources: Sequence[Tensor]) -> None:

@@ -5,7 +5,7 @@ _update/overlap.py uses `buffers_like` and `Transfer` too.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._base import memory
 from .._base.copies import copier
+from .._base.grouping import grouped
 from .._base.torch_private import inference_mode
 from .batch import Limits, split_into_batches
 from .pairs import Kernel, Pair, Step, pick
@@ -35,13 +36,13 @@ class Staged:
         self._sources = [pair.source for pair in pairs]
         total = sum(source.numel() for source in self._sources)
         length = min(BUFFER_BYTES // first.source.element_size(), total)
-        self._buffers = [buffer_like(first.source, length, first.targets[0].device) for _ in range(2)]
+        buffers = [buffer_like(first.source, length, first.targets[0].device) for _ in range(2)]
 
         self._transfers: list[Transfer] = []
         self._kernels: list[list[Kernel]] = []
         self._batches = split_into_batches(pairs, Limits(batch=length, piece=length))
         for index, batch in enumerate(self._batches):
-            parts = batch.parts(self._buffers[index % 2])
+            parts = batch.parts(buffers[index % 2])
             self._transfers.append(Transfer(parts, batch.sources(self._sources)))
             local_pairs = [
                 Pair(piece.targets, part, first.averaged, piece.noise_position, place=self.places[piece.pair_index])
@@ -87,16 +88,16 @@ class Transfer:
 
     def __init__(self, buffers: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         """The sources only show what kind of tensors `start` will be given."""
-        groups: dict[tuple[Any, ...], list[int]] = {}
-        for place, (buffer, source) in enumerate(zip(buffers, sources)):
-            # torch would copy a whole group one by one if it had a tensor that is empty or is not dense.
-            if source.numel():
-                kind = (source.device, buffer.device, source.dtype, memory.dense_alike([buffer, source]))
-                groups.setdefault(kind, []).append(place)
 
+        def kind(place: int) -> Hashable:
+            buffer, source = buffers[place], sources[place]
+            return source.device, buffer.device, source.dtype, memory.dense_alike([buffer, source])
+
+        # torch would copy a whole group one by one if it had a tensor that is empty or is not dense.
+        not_empty = [place for place, source in enumerate(sources) if source.numel()]
         self._routes = []
         self._downloading_gpus = set()
-        for places in groups.values():
+        for places in grouped(not_empty, kind):
             own_buffers = [buffers[place] for place in places]
             source = sources[places[0]]
             is_download = _is_download(source, own_buffers[0].device)

@@ -171,4 +171,5 @@ def _contents(value: Any, depth: int = _DEPTH) -> Any:
         return [_contents(item, depth - 1) for item in value]
     if depth and isinstance(value, dict) and len(value) <= _MOST_ITEMS:
         return {key: _contents(item, depth - 1) for key, item in value.items()}
-    return id(value)  # An object in a list may be a scheduler, which each step would have us copy with its optimizer.
+    # Other objects are not opened. A scheduler changes at each step, and would be copied with its whole optimizer.
+    return id(value)

@@ -107,6 +107,7 @@ class BuiltView(View):
         before, altered = self._own, self._rewritten.altered
         before.put_back({id(before.leaves[path]) for path in self._stood_on if path not in altered})
         replaced = edits.replacements(before, now, self._stood_on, self._store)
+        # Without proof in some leaf, values that a cast through float8 would give were assigned.
         float8_too = any(casts.has_been_float8(values, shown) for values, shown in replaced.values())
         for path, (values, shown) in replaced.items():
             if path in altered:

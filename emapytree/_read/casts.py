@@ -38,8 +38,10 @@ def is_cast_of(values: Tensor, before: Tensor) -> bool:
 
 
 def has_been_float8(values: Tensor, before: Tensor) -> bool:
-    """Whether only a cast through float8 explains these values. It is so coarse that it explains many a constant."""
-    if not is_cast_of(values, before) or not values.is_floating_point() or not values.numel():
+    """Whether only a cast through float8 explains these values. Constants prove nothing: it rounds 1.05 to 1."""
+    if not values.is_floating_point() or not values.numel() or values.shape != before.shape or values.is_meta:
+        return False
+    if unchanged_by_casts(values, before.to(values.device), float8_too=False).all():  # This is the usual cast.
         return False
     flat = values.float().flatten()
-    return bool((flat != flat[0]).any() and not unchanged_by_casts(values, before.to(values.device), False).all())
+    return bool((flat != flat[0]).any()) and is_cast_of(values, before)

@@ -14,7 +14,7 @@ from . import export, modes
 
 
 class Rewritten:
-    """They are the weights that layers alter, shared statistics, and shared leaves that the view has cast or moved.
+    """The weights that layers alter, shared statistics, and shared leaves that the view has cast or moved.
 
     Attributes:
         altered: The paths that are among them whatever their dtype and device.

@@ -17,7 +17,7 @@ COUNTERS = ("step", "initted", "applied_at", "gap", "updates", "passes")
 # The size is fixed, because torch.distributed.checkpoint loads into tensors of the same shape.
 SETTINGS_BYTES = 2048
 _SETTINGS_START = 8 * len(COUNTERS)
-# What each update writes: the counters, and the opening of the settings, which has the other two counts.
+# The settings are an *opening*, which has those two counts, and the *rest*. See `Clock`.
 _OPENING_BYTES = 64
 _REST_BYTES = SETTINGS_BYTES - _OPENING_BYTES
 _HEAD = struct.Struct(f"<{len(COUNTERS)}q{_OPENING_BYTES}s")
@@ -89,7 +89,7 @@ class Clock:
     def __init__(self, counts: Counts) -> None:
         self._memory = bytearray()
         self._written = b""  # What the memory holds, unless the user has written to it.
-        self._in_use: Callable[[], memoryview | None] = lambda: None  # What the tensors stand on, while there are any.
+        self._in_use: Callable[[], memoryview | None] = lambda: None  # A weak reference, which the tensors keep alive.
         self._write(counts, b"}".ljust(_REST_BYTES))
 
     def is_shown(self) -> bool:
@@ -97,14 +97,14 @@ class Clock:
         return self._in_use() is not None
 
     def set(self, counts: Counts) -> None:
-        """The memory waits until a tensor shows it, since text is slow to write."""
+        """Take these counts. Formatting them is slow, so while no tensor shows the memory, `tensor` writes it later."""
         if self._in_use() is None and self._memory == self._written:
             self._counts = counts
         else:
             self._write(counts)
 
     def _write(self, counts: Counts, rest: bytes | None = None) -> None:
-        """Write the counts, and any new `rest` of the settings. Half a write would pass for one by the user."""
+        """Write the counts, and any new `rest` of the settings. Cut short, that would pass for a load in place."""
         opening = b'{"mean_step": "%.17g", "given": "%d"' % (counts.mean_step, counts.is_given)
         head = _HEAD.pack(*counts[: len(COUNTERS)], opening.ljust(_OPENING_BYTES))
         despite_interrupts(self._commit, counts, head + (rest or self._written[_HEAD.size :]))

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._base import graphs, interrupts
 from .._kernels import Pair, Pass, staging
 
-_WORKERS: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
+_WORKERS: "weakref.WeakSet[_Worker]" = weakref.WeakSet()  # All in the process, for a fork to wait for.
 
 
 class Overlapped(Pass):
