@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .._base import memory
 from .._base.grouping import grouped
-from .._base.torch_private import foreach_norm, inference_mode
+from .._base.torch_private import foreach_norm, inference_mode, without_autocast
 from .flag import Flag
-from .pairs import Pair, kind_of, pick
+from .pairs import NO_SOURCE, Pair, kind_of, pick
 
 # A look that needs temporaries takes this many elements at a time.
 _PIECE_ELEMENTS = 2**20
@@ -48,8 +48,7 @@ def _look_on_device(tensors: list[Tensor]) -> Tensor:
         # The largest magnitude cannot overflow, but only CUDA's is known to carry a NaN through.
         order = torch.inf if tensors[0].is_cuda else 2
         totals = list(foreach_norm(tensors, order))
-    # Without `out`, autocast refuses the half dtype that it does not cast to.
-    return torch.stack(totals, out=totals[0].new_empty(len(totals))).isfinite()
+    return torch.stack(totals).isfinite()
 
 
 def _total(tensor: Tensor) -> Tensor:
@@ -68,7 +67,7 @@ class Search:
     """
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
-        self._averages = [pair.targets[0] for pair in pairs]
+        self._unbound_pairs = [pair.with_source(NO_SOURCE) for pair in pairs]
         floats = [pair for pair in pairs if can_be_nonfinite(pair.source)]
         self.count = len(floats)
         self._places = [
@@ -77,21 +76,26 @@ class Search:
         ]
 
     def find(self, sources: list[Tensor]) -> int | None:
-        """The first place whose source has a NaN, or an infinity that its average lacks."""
+        """The first place whose source has a value that a kernel which skips would leave out and report."""
         found: set[int] = set()
-        with inference_mode(True):
+        with inference_mode(True), without_autocast():
             for kinds_of_device in self._places:
                 found |= suspects([(places, pick(sources, places)) for places in kinds_of_device])
-            at_fault = (place for place in sorted(found) if not _is_sound(self._averages[place], sources[place]))
-            return next(at_fault, None)
+            pairs = (self._unbound_pairs[place].with_source(sources[place]) for place in sorted(found))
+            return next((pair.place for pair in pairs if not _is_sound(pair)), None)
 
 
-def _is_sound(average: Tensor, source: Tensor) -> bool:
-    """The close look: whether each element is finite or equals its average."""
+def left_out(live: Tensor, averaged: bool) -> Tensor:
+    """Which live values a kernel that skips does not take. A copied leaf, such as a mask, may be infinite."""
+    return ~live.isfinite() if averaged else live.isnan()
+
+
+def _is_sound(pair: Pair) -> bool:
+    """The close look: whether each element would be taken, or equals its average."""
     flags = []
-    for old, live in memory.pieces([average, source], _PIECE_ELEMENTS):
+    for old, live in memory.pieces([pair.targets[0], pair.source], _PIECE_ELEMENTS):
         live = _widened(live.to(old.device))
-        is_sound = live.isfinite() | (live == _widened(old))
+        is_sound = ~left_out(live, pair.averaged) | (live == _widened(old))
         flags.append(is_sound.all())
     return bool(torch.stack(flags).all())
 
