@@ -2,11 +2,13 @@
 
 import copy
 import functools
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -115,11 +117,10 @@ class _Table:
                 continue
             if leaves.is_inspectable(value) and torch_private.storage_id(value) in self._weights:
                 continue
-            is_constant = isinstance(value, tuple) and all(type(item) in SCALARS for item in value)
-            if isinstance(value, (Tensor, *_SEQUENCES)) and not is_constant:
+            if _has_contents(value):
                 self.contents[key] = _contents(value)
-            elif self._depth > 1 and _is_settings(value):
-                self._children.append(_Table(value, own, self._weights, self._depth - 1))
+            if self._depth > 1:
+                self._children += [_Table(*pair, self._weights, self._depth - 1) for pair in _settings_in(value, own)]
 
     def _follows(self, key: Any, value: Any) -> bool:
         if self._module is None:
@@ -152,24 +153,60 @@ class _Table:
         self._record()
 
 
+# Settings get a table, and are followed entry by entry.
+
+
+def _settings_in(value: Any, own: Any) -> list[tuple[Any, Any]]:
+    """The settings that an attribute is or lists, each with its copy."""
+    is_listing = isinstance(value, list | tuple) and len(value) == len(own) <= _MOST_ITEMS
+    pairs = zip(value, own) if is_listing else [(value, own)]
+    return [
+        (live, twin) for live, twin in pairs if type(twin) is type(live) and twin is not live and _is_settings(live)
+    ]
+
+
 def _is_settings(value: Any) -> bool:
     """Whether this is a short dict, or an object such as a config."""
-    if isinstance(value, dict):
-        return len(value) <= _MOST_ITEMS
-    return not callable(value) and type(getattr(value, "__dict__", None)) is dict and len(vars(value)) <= _MOST_ITEMS
+    if isinstance(value, Tensor | nn.Module) or inspect.isroutine(value):
+        return False
+    entries = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    return isinstance(entries, dict) and len(entries) <= _MOST_ITEMS
+
+
+# Whatever else can change in place is copied whole when its contents do.
+
+
+def _has_contents(value: Any) -> bool:
+    kind: type = type(value)
+    if isinstance(value, tuple):
+        return not all(type(item) in SCALARS for item in value)
+    return isinstance(value, (Tensor, np.ndarray, *_SEQUENCES)) or bool(_slots(kind))
 
 
 def _contents(value: Any, depth: int = _DEPTH) -> Any:
-    """Changes when a tensor is written, or a short container or what it holds is edited."""
-    if type(value) in SCALARS:
+    """Changes when an array is written, or a short container or what it holds is edited."""
+    kind: type = type(value)
+    if kind in SCALARS:
         return value
     if isinstance(value, Tensor):
         # torch does not count a write through `.data`. Where that costs little, the values show it.
-        is_cheap = leaves.is_inspectable(value) and value.is_cpu and value.numel() == 1
-        return id(value), 0 if value.is_inference() else torch_private.version(value), is_cheap and value.item()
+        is_cheap = leaves.is_inspectable(value) and value.is_cpu and value.numel() <= _MOST_ITEMS
+        return id(value), 0 if value.is_inference() else torch_private.version(value), is_cheap and value.tolist()
+    if isinstance(value, np.ndarray):
+        return id(value), value.size <= _MOST_ITEMS and value.tobytes()
     if depth and isinstance(value, _SEQUENCES) and len(value) <= _MOST_ITEMS:
         return [_contents(item, depth - 1) for item in value]
     if depth and isinstance(value, dict) and len(value) <= _MOST_ITEMS:
         return {key: _contents(item, depth - 1) for key, item in value.items()}
-    # Other objects are not opened. A scheduler changes at each step, and would be copied with its whole optimizer.
+    if depth and (slots := _slots(kind)):
+        return id(value), [_contents(getattr(value, slot, None), depth - 1) for slot in slots]
     return id(value)
+
+
+@functools.cache
+def _slots(kind: type) -> list[str]:
+    """The attributes of a class whose objects have no dict, such as `dataclass(slots=True)` makes."""
+    if kind.__dictoffset__:
+        return []
+    tables = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [key for table in tables for key, member in table.items() if inspect.ismemberdescriptor(member)]

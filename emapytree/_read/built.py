@@ -50,9 +50,10 @@ class BuiltView(View):
         if not isinstance(self.tree, nn.Module) and self._needs_new_containers(live()):
             self._build_containers(live(), self._own.leaves)
             self._look()
+        if torch.compiler.is_compiling():  # torch.export would take the looking and the copying for the model's.
+            return self.tree
         has_changed = self._attributes.have_changed() or (self._buffers and self._buffers.have_changed())
-        may_be_old = has_changed or self._rewritten.has_statistics
-        if may_be_old and not torch.compiler.is_compiling():  # torch.export would take the copying for the model's.
+        if has_changed or self._rewritten.has_statistics:
             self._refresh()
         return self.tree
 

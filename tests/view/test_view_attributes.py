@@ -1,9 +1,11 @@
 """What is not averaged follows the live module when it changes there."""
 
 import collections
+import dataclasses
 import threading
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -91,6 +93,24 @@ def test_a_number_in_a_tree_of_containers_follows_at_the_next_read():
     assert ema.ema_pytree == {"w": 0.5, "lr": 0.01}
 
 
+@dataclasses.dataclass
+class Sharpen:
+    t: float = 1
+
+    def __call__(self, x):
+        return x / self.t
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    t: float = 1
+
+
+@dataclasses.dataclass(slots=True)
+class Derived(Slotted):
+    other: int = 0
+
+
 @pytest.mark.parametrize(
     ("holder", "change", "read"),
     [
@@ -100,16 +120,35 @@ def test_a_number_in_a_tree_of_containers_follows_at_the_next_read():
         ("([1],)", "m.held[0][0] = 2", "m.held[0][0]"),
         ("[torch.ones(3)]", "m.held[0].fill_(2)", "m.held[0][1]"),
         ("collections.deque([1], 1)", "m.held.append(2)", "m.held[0]"),
+        ("torch.ones(3)", "m.held.data[1] = 2", "m.held[1]"),
+        ("np.ones(3)", "m.held[1] = 2", "m.held[1]"),
+        ("Sharpen()", "m.held.t = 2", "m.held.t"),
+        ("[Sharpen(), Sharpen()]", "m.held[1].t = 2", "m.held[1].t"),
+        ("({'first': Sharpen()},)", "m.held[0]['first'].t = 2", "m.held[0]['first'].t"),
+        ("Derived()", "m.held.t = 2", "m.held.t"),
+        ("{'stages': [Slotted()]}", "m.held['stages'][0].t = 2", "m.held['stages'][0].t"),
     ],
 )
-def test_a_change_within_a_sequence_or_through_data_is_followed(holder, change, read):
-    names = {"torch": torch, "collections": collections, "m": nn.Linear(1, 1)}
+def test_a_change_within_an_attribute_is_followed(holder, change, read):
+    names = {**globals(), "collections": collections, "np": np, "m": nn.Linear(1, 1)}
     names["m"].held = eval(holder, names)
     ema = started(names["m"])
     view = ema.ema_model
     exec(change, names)
     ema.update()
     assert eval(read, {"m": view}) == 2
+
+
+def test_a_scheduler_in_a_list_is_followed_without_a_copy_of_its_optimizer_at_each_step():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    model.schedulers = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+    ema = started(model)
+    first = ema.ema_model.schedulers[0].optimizer
+    for _ in range(3):
+        optimizer.step(), model.schedulers[0].step(), ema.update()
+    (scheduler,) = ema.ema_model.schedulers
+    assert scheduler.last_epoch == 3 and scheduler.optimizer is first is not optimizer
 
 
 def test_a_string_in_a_plain_tree_is_followed():
@@ -124,3 +163,14 @@ def test_the_view_of_a_dict_that_holds_its_own_average_is_built_once():
     tree = {"w": torch.ones(1)}
     ema = tree["ema"] = started(tree)
     assert ema.ema_pytree is ema.ema_pytree
+
+
+def test_a_parent_that_calls_the_average_can_be_exported():
+    class Parent(nn.Module):
+        def forward(self, x):
+            return self.ema(x)
+
+    parent = Parent()
+    parent.ema = started(Tempered())
+    parent(X), run(parent.ema, 1)
+    torch.testing.assert_close(torch.export.export(parent, (X,)).module()(X), parent(X))
