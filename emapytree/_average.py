@@ -22,6 +22,7 @@ from ._base.errors import names, warn
 from ._base.interrupts import despite_interrupts
 from ._read import modes, swap
 from ._read.built import BuiltView
+from ._read.marks import Marks
 from ._read.supplied import SuppliedView
 from ._read.view import View
 from ._store import fitting, lag, moves, roles
@@ -241,7 +242,7 @@ class Average:
     def _fit(self, walk: Walk) -> None:
         """Give the store and the view the form of this tree, whatever has changed in it."""
         self._drop_plan()
-        self._store = self._fitted(walk)
+        self._take_store(self._fitted(walk))
         walk.forget_other_iterators()
         if self._view is None:
             return
@@ -250,6 +251,14 @@ class Average:
         except RuntimeError as error:
             self._give_up_view(f"earlier references to ema.ema_pytree are no longer kept current. {error}")
         self._mark_view()
+
+    def _take_store(self, store: Store) -> None:
+        """A state that the user holds must be of one moment. If some of its averages stay behind, all of it does."""
+        is_own_memory = not isinstance(self._view, SuppliedView)
+        if is_own_memory and self._clock.is_shown() and not store.has_tensors_of(self._store):
+            store = store.apart_from(self._store)
+            self._clock = Clock(self._counts())
+        self._store = store
 
     def _fitted(self, walk: Walk, thaw: Collection[str] = ()) -> Store:
         if self._view is None:
@@ -296,10 +305,17 @@ class Average:
                 f"{cause} in ema.ema_pytree, so that tree is no longer kept current. The average goes on, and "
                 f"ema.ema_pytree gives a new view. To strip or reshape the averaged model, use ema.export()."
             )
-        elif view.marks and view.marks.were_overwritten():
-            if self._clock.as_set():  # Otherwise a whole state has been filled in place.
-                self._clock.set(self._counts().with_given_weights())
-            self._mark_view()
+        elif view.marks:
+            self._take_in_loads(view.marks)
+
+    def _take_in_loads(self, marks: Marks) -> None:
+        """Weights that the user has put into the view are where the average starts. A copy may replace equal ones."""
+        are_new = marks.were_overwritten()
+        if not are_new and not marks.was_loaded():
+            return
+        if counts := self._clock.as_set():  # Otherwise a whole state has been filled in place.
+            self._clock.set(counts.with_given_weights() if are_new else counts._replace(initted=1))
+        self._mark_view()
 
     def _mark_view(self) -> None:
         """While the next update may copy, note the view's values, to tell whether the user loads weights into it."""

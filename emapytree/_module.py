@@ -479,4 +479,4 @@ class AverageModule(Average, nn.Module, SkippedByWalk):
         if isinstance(self._view, SuppliedView):
             self._view.move(device)
         else:
-            self._store = self._store.moved_to(device)
+            self._take_store(self._store.moved_to(device))

@@ -3,7 +3,8 @@
 - `view.py` says what a view is. `built.py` is the one that the library builds, and `supplied.py` the user's own tree.
     - From the view to the store: `edits.py` finds what was assigned, `casts.py` tells a cast from a write, `marks.py`
       notices loaded weights, and `refusals.py` stops what would spoil the average.
-    - From the live tree to the view: `attributes.py`, `buffers.py` and `rewritten.py` keep the rest current.
+    - From the live tree to the view: `attributes.py` with `contents.py`, `buffers.py` and `rewritten.py` keep the rest
+      current.
 - `swap.py` puts the average into the live tree for a while. `destinations.py` has that tree as a place to write to.
 - `export.py` makes copies: a flat dict, or a whole model.
 

@@ -1,16 +1,17 @@
-"""The plain attributes of the view's modules, such as a temperature. Each follows the live one when that changes."""
+"""The plain attributes of the view's modules, such as a temperature. Each follows the live one when that changes.
+
+A cached tensor is valid only with the sizes that it was made for, and the view's forward may have cached for others.
+So a module that has a new tensor is followed *whole*: with all its tensors and sizes, whether those changed or not.
+"""
 
 import copy
 import functools
-import inspect
-from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._base import torch_private
 from .._guard import Entries, quickest_probe
@@ -18,12 +19,8 @@ from .._tree import leaves
 from .._tree.walk import SCALARS, SkippedByWalk, Walk, wrapped_child
 from . import closures, quirks
 from .aliases import Aliases
+from .contents import DEPTH, contents_of, has_contents, has_tensor, is_copy, is_size, settings_in
 
-# A change inside an attribute is seen too, as in `config.temperature` or PEFT's `scaling["default"]`. The search ends
-# at this depth, and at a container that is too long to be settings, such as a vocabulary.
-_DEPTH = 3
-_MOST_ITEMS = 256
-_SEQUENCES = (list, tuple, set, deque)
 # What every module has: its mode, its tensors, its children and its hooks.
 _BUILT_IN = frozenset(vars(nn.Module())) | torch_private.NOT_COPIED
 
@@ -43,11 +40,11 @@ class Attributes:
             if prefix in own_modules and not wrapped_child(module) and not isinstance(module, torch.jit.ScriptModule)
         }
         weights = {torch_private.storage_id(leaf) for leaf in live.leaves.values() if leaves.is_inspectable(leaf)}
-        self._tables = [_Table(module, twin, weights, _DEPTH) for module, twin in self._pairs.items()]
+        self._tables = {module: _Table(module, twin, weights, DEPTH) for module, twin in self._pairs.items()}
         self._watch()
 
     def _watch(self) -> None:
-        nested = chain.from_iterable(table.with_children() for table in self._tables)
+        nested = chain.from_iterable(table.with_children() for table in self._tables.values())
         distinct = {id(table.live): table for table in nested}.values()  # Many modules hold the same config.
         entries = Entries(
             [table.live for table in distinct for _ in table.seen],
@@ -56,20 +53,28 @@ class Attributes:
         )
         self._probe = quickest_probe()(entries, [table.live for table in distinct], [], [])
         self._mutable = [table.seen[key] for table in distinct for key in table.contents]
-        self._contents = list(map(_contents, self._mutable))
+        self._contents = list(map(contents_of, self._mutable))
 
     def have_changed(self) -> bool:
         if not self._probe.holds():
             return True
-        return bool(self._mutable) and list(map(_contents, self._mutable)) != self._contents
+        return bool(self._mutable) and list(map(contents_of, self._mutable)) != self._contents
 
-    def follow_changes(self) -> None:
-        if not self.have_changed():
-            return
+    def follow_changes(self, with_new_buffers: set[nn.Module]) -> set[nn.Module]:
+        """Give the copy what has changed. Returns the live modules that have a new tensor, the given ones included."""
+        have_changed = self.have_changed()
         copier = functools.cache(self._copier)  # Most changes are of numbers, which need none.
-        for table in self._tables:
-            table.follow(lambda value: value if type(value) in SCALARS else copier()(value))
-        self._watch()
+
+        def copied(value: Any) -> Any:
+            return value if type(value) in SCALARS else copier()(value)
+
+        whole = set(with_new_buffers)
+        for module in self._tables if have_changed else self._tables.keys() & whole:
+            if self._tables[module].follow(copied, whole=module in whole):
+                whole.add(module)
+        if have_changed:
+            self._watch()
+        return whole
 
     def _copier(self) -> Callable[[Any], Any]:
         """Copies a value as the whole tree was: what it holds of the live model becomes the view's."""
@@ -113,14 +118,14 @@ class _Table:
         self._children = []
         for key, value in self.seen.items():
             own: Any = self._own.get(key)
-            if type(value) in SCALARS or type(own) is not type(value) or own is value:
+            if not is_copy(own, value):
                 continue
             if leaves.is_inspectable(value) and torch_private.storage_id(value) in self._weights:
                 continue
-            if _has_contents(value):
-                self.contents[key] = _contents(value)
+            if has_contents(value):
+                self.contents[key] = contents_of(value)
             if self._depth > 1:
-                self._children += [_Table(*pair, self._weights, self._depth - 1) for pair in _settings_in(value, own)]
+                self._children += [_Table(*pair, self._weights, self._depth - 1) for pair in settings_in(value, own)]
 
     def _follows(self, key: Any, value: Any) -> bool:
         if self._module is None:
@@ -133,80 +138,46 @@ class _Table:
         for child in self._children:
             yield from child.with_children()
 
-    def follow(self, copied: Callable[[Any], Any]) -> None:
-        """Give the copy what has changed in the live object. What its user has set there stays until then."""
-        for child in self._children:
-            child.follow(copied)
-        changed = {key for key, value in self.seen.items() if self.live.get(key, self) is not value}
-        changed |= {key for key, was in self.contents.items() if _contents(self.seen[key]) != was}
-        if not changed and len(self.live) == self._size:
-            return
+    def _replaced_or_edited(self) -> set[Any]:
+        """The keys of the entries that are not as they were seen."""
+        keys = {key for key, value in self.seen.items() if self.live.get(key, self) is not value}
+        keys |= {key for key, was in self.contents.items() if contents_of(self.seen[key]) != was}
+        if keys or len(self.live) != self._size:
+            keys |= {key for key, value in self.live.items() if key not in self.seen and self._follows(key, value)}
+        return keys
 
-        changed |= {key for key, value in self.live.items() if key not in self.seen and self._follows(key, value)}
+    def _is_as_before(self, key: Any) -> bool:
+        """Whether an entry was only assigned an equal value, as by choosing the adapter that is active."""
+        is_in_both = key in self.seen and key in self.live
+        return is_in_both and contents_of(self.live[key]) == self.contents.get(key, contents_of(self.seen[key]))
+
+    def _cache_keys(self) -> set[Any]:
+        """The keys of the tensors and sizes, on either side, in which the copy may differ."""
+        sides = {key: (self.live[key], self._own.get(key)) for key in self.seen if key in self.live}
+        in_cache = (key for key, values in sides.items() if any(has_tensor(each) or is_size(each) for each in values))
+        return {key for key in in_cache if contents_of(self.live[key]) != contents_of(self._own.get(key))}
+
+    def follow(self, copied: Callable[[Any], Any], whole: bool = False) -> bool:
+        """Give the copy what has changed in the live object, and say whether that was followed whole.
+
+        What the user has set in the copy stays until then.
+        """
+        for child in self._children:
+            whole |= child.follow(copied)
+        touched = self._replaced_or_edited()
+        if not touched and not whole and len(self.live) == self._size:
+            return False
+
+        whole |= any(has_tensor(self.live.get(key)) or has_tensor(self.seen.get(key)) for key in touched)
+        changed = {key for key in touched if not self._is_as_before(key)}
+        if whole:
+            changed |= self._cache_keys()
         # A module may leave something out of its copies, as a LightningModule does its trainer.
         state = self.live if self._module is None else torch_private.state_for_copies(self._module)
         for key in changed:
-            if key not in state:
+            if key not in self.live:
                 self._own.pop(key, None)
-            elif getattr(state[key], "grad_fn", None) is None:  # Otherwise it was computed from the raw weights.
+            elif key in state and getattr(state[key], "grad_fn", None) is None:  # Or it comes of the raw weights.
                 self._own[key] = copied(state[key])
         self._record()
-
-
-# Settings get a table, and are followed entry by entry.
-
-
-def _settings_in(value: Any, own: Any) -> list[tuple[Any, Any]]:
-    """The settings that an attribute is or lists, each with its copy."""
-    is_listing = isinstance(value, list | tuple) and len(value) == len(own) <= _MOST_ITEMS
-    pairs = zip(value, own) if is_listing else [(value, own)]
-    return [
-        (live, twin) for live, twin in pairs if type(twin) is type(live) and twin is not live and _is_settings(live)
-    ]
-
-
-def _is_settings(value: Any) -> bool:
-    """Whether this is a short dict, or an object such as a config."""
-    if isinstance(value, Tensor | nn.Module) or inspect.isroutine(value):
-        return False
-    entries = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-    return isinstance(entries, dict) and len(entries) <= _MOST_ITEMS
-
-
-# Whatever else can change in place is copied whole when its contents do.
-
-
-def _has_contents(value: Any) -> bool:
-    kind: type = type(value)
-    if isinstance(value, tuple):
-        return not all(type(item) in SCALARS for item in value)
-    return isinstance(value, (Tensor, np.ndarray, *_SEQUENCES)) or bool(_slots(kind))
-
-
-def _contents(value: Any, depth: int = _DEPTH) -> Any:
-    """Changes when an array is written, or a short container or what it holds is edited."""
-    kind: type = type(value)
-    if kind in SCALARS:
-        return value
-    if isinstance(value, Tensor):
-        # torch does not count a write through `.data`. Where that costs little, the values show it.
-        is_cheap = leaves.is_inspectable(value) and value.is_cpu and value.numel() <= _MOST_ITEMS
-        return id(value), 0 if value.is_inference() else torch_private.version(value), is_cheap and value.tolist()
-    if isinstance(value, np.ndarray):
-        return id(value), value.size <= _MOST_ITEMS and value.tobytes()
-    if depth and isinstance(value, _SEQUENCES) and len(value) <= _MOST_ITEMS:
-        return [_contents(item, depth - 1) for item in value]
-    if depth and isinstance(value, dict) and len(value) <= _MOST_ITEMS:
-        return {key: _contents(item, depth - 1) for key, item in value.items()}
-    if depth and (slots := _slots(kind)):
-        return id(value), [_contents(getattr(value, slot, None), depth - 1) for slot in slots]
-    return id(value)
-
-
-@functools.cache
-def _slots(kind: type) -> list[str]:
-    """The attributes of a class whose objects have no dict, such as `dataclass(slots=True)` makes."""
-    if kind.__dictoffset__:
-        return []
-    tables = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [key for table in tables for key, member in table.items() if inspect.ismemberdescriptor(member)]
+        return whole

@@ -15,8 +15,9 @@ from .casts import is_cast_of
 class Buffers:
     """Pairs each non-persistent buffer of a live tree with that of a copy.
 
-    A buffer follows when the live one changes. torch does not count a write through `.data`, so an update also copies
-    those that the view has not written itself. What the view has written, such as a longer cache, is otherwise kept.
+    A module's buffers follow together when a live one changes, as attributes.py explains. torch does not count a write
+    through `.data`, so an update also copies those that the view has not written itself. What the view has written,
+    such as a longer cache, is otherwise kept.
     """
 
     def __init__(self) -> None:
@@ -41,11 +42,14 @@ class Buffers:
     def have_changed(self) -> bool:
         return any(map(_Buffer.has_changed, self._buffers.values()))
 
-    def follow_changes(self) -> None:
-        """Copy each buffer that has changed in the live tree, or that a cast of the view has rounded."""
-        for buffer in self._buffers.values():
-            if buffer.has_changed():
-                buffer.follow()
+    def modules_with_new_tensors(self) -> set[nn.Module]:
+        return {module for (module, _, _), buffer in self._buffers.items() if buffer.has_new_source()}
+
+    def follow_changes(self, whole: set[nn.Module]) -> None:
+        """Copy the buffers of the live modules in `whole`, and those that a cast of the view has rounded."""
+        for (module, _, _), buffer in self._buffers.items():
+            if module in whole or buffer.has_changed():
+                buffer.follow(is_due=module in whole)
 
     def written_paths(self) -> set[str]:
         return {buffer.path for buffer in self._buffers.values() if not buffer.is_unwritten()}
@@ -74,11 +78,15 @@ class _Buffer:
         self._key = key
         self._is_tied = is_tied
         self.target: Any = _entry(self._own_table, key)
-        self._source_stamp = _stamp(self.source() if self.target is not None else None)
+        self._note_source(self.source() if self.target is not None else None)
         self.note_copy()
 
     def source(self) -> Any:
         return _entry(self._live_table, self._key)
+
+    def _note_source(self, source: Any) -> None:
+        self._noted_source = source  # While this lives, no other tensor can have its stamp.
+        self._source_stamp = _stamp(source)
 
     def note_copy(self) -> None:
         self._target_stamp = _stamp(self.target)
@@ -86,8 +94,11 @@ class _Buffer:
     def _shown(self) -> Any:
         return _entry(self._own_table, self._key)
 
+    def has_new_source(self) -> bool:
+        return _stamp(self.source()) != self._source_stamp
+
     def has_changed(self) -> bool:
-        return _stamp(self.source()) != self._source_stamp or self._shown() is not self.target
+        return self.has_new_source() or self._shown() is not self.target
 
     def is_unwritten(self) -> bool:
         """Whether the target is still what was copied into it, and can take the source's values."""
@@ -105,10 +116,10 @@ class _Buffer:
         return is_as_copied and _has_values(shown) and _has_values(self.target) and is_cast_of(shown, self.target)
 
     @torch.inference_mode(False)
-    def follow(self) -> None:
-        source, shown = self.source(), self._shown()
-        old_stamp, self._source_stamp = self._source_stamp, _stamp(source)
-        is_due = old_stamp != self._source_stamp or self._was_cast()
+    def follow(self, is_due: bool) -> None:
+        source, shown, old_stamp = self.source(), self._shown(), self._source_stamp
+        self._note_source(source)
+        is_due = is_due or self._was_cast()
         self.target = shown
         if not is_due or not _has_values(source):
             return  # The view has put a tensor of its own there.

@@ -52,10 +52,12 @@ class BuiltView(View):
             self._look()
         if torch.compiler.is_compiling():  # torch.export would take the looking and the copying for the model's.
             return self.tree
-        has_changed = self._attributes.have_changed() or (self._buffers and self._buffers.have_changed())
-        if has_changed or self._rewritten.has_statistics:
+        if self._has_unstored_changes() or self._rewritten.has_statistics:
             self._refresh()
         return self.tree
+
+    def _has_unstored_changes(self) -> bool:
+        return self._attributes.have_changed() or self._buffers.have_changed()
 
     def _needs_new_containers(self, live: Walk) -> bool:
         if self.has_immutables:  # JAX deletes an array that its user donates to a compiled function.
@@ -72,6 +74,7 @@ class BuiltView(View):
     def _look(self) -> None:
         """Take the tree as it is now for its normal state."""
         own = self._own = Walk(self.tree)
+        self._share_like_the_store()
         self._stood_on = {}
         mirrors: dict[Slot, Tensor] = {}
         rewritten = []
@@ -88,6 +91,14 @@ class BuiltView(View):
                 mirrors[self._store.by_path[path]] = shown
         self._rewritten.set_paths(rewritten)
         self._watch(mirrors, has_derived=self.has_immutables or bool(rewritten))
+
+    def _share_like_the_store(self) -> None:
+        """After `share_memory()`, other processes must see the mirrors and the buffers move too."""
+        average = self._store.slots[0].tensors[0]
+        if average.is_cpu and average.is_shared():
+            for path, leaf in (self._own.leaves | self._own.non_persistent).items():
+                if path not in self._shared and leaves.is_inspectable(leaf):
+                    leaf.share_memory_()
 
     # From the view to the store.
 
@@ -228,11 +239,11 @@ class BuiltView(View):
             self._look()
 
     def _follow_unstored(self, is_update: bool) -> None:
-        self._attributes.follow_changes()
-        if self._buffers:
-            self._buffers.follow_changes()
-            if is_update:
-                self._buffers.copy_unwritten()
+        if self._has_unstored_changes():
+            whole = self._attributes.follow_changes(self._buffers.modules_with_new_tensors())
+            self._buffers.follow_changes(whole)
+        if is_update and self._buffers:
+            self._buffers.copy_unwritten()
         if self._rewritten:
             own = self._own if self._guard and self._guard.holds() else Walk(self.tree)
             self._rewritten.write(own.leaves, self._shared, self._source)

@@ -1,5 +1,7 @@
 """Noticing that the user has put weights into the view, for as long as an update may copy over them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -27,13 +29,19 @@ class Marks:
         # The patches must not hold this object, which would keep the averages alive for as long as the tree.
         loads: list[bool] = []
         self._loads = loads
-        self._patches = [
-            Before(root, torch_private.LOADS_TENSORS, lambda *_, **__: loads.append(True)) for root in own.roots
-        ]
+
+        def note_load(state: dict[str, Any], prefix: str, *_: Any) -> None:
+            loads.append(any(key.startswith(prefix) for key in state))  # A parent's state may have nothing for it.
+
+        self._patches = [Before(root, torch_private.LOADS_TENSORS, note_load) for root in own.roots]
+
+    def was_loaded(self) -> bool:
+        """Whether `load_state_dict` has brought any weights, even those that the view had."""
+        return any(self._loads)
 
     def were_overwritten(self) -> bool:
         # DDP overwrites the tensors of a view that is a submodule, so among several ranks only a load counts.
-        if sharding.has_other_ranks() and not self._loads:
+        if sharding.has_other_ranks() and not self.was_loaded():
             return False
         return not torch.equal(memory.checksums(self._averages), self._checksums)
 

@@ -32,6 +32,11 @@ def merge_methods(module: nn.Module) -> list[str]:
     return [method for method in ("merge", "merge_lora", "_fuse_lora") if callable(getattr(type(module), method, None))]
 
 
+def unload_methods(module: nn.Module) -> list[str]:
+    """The names under which this model has PEFT's methods that take its adapter layers out for good."""
+    return ["merge_and_unload", "unload"] if hasattr(type(module), "merge_and_unload") else []
+
+
 def has_merged_flag(module: nn.Module) -> bool:
     """Whether this layer says in `merged` if its adapter is in its weight now."""
     has_flag = "merged" in vars(module) or hasattr(type(module), "merged")

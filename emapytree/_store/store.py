@@ -107,6 +107,22 @@ class Store:
         slots = [slot for slot in self.slots if slot.paths[0] not in paths]
         return replace(self, slots=slots, shared=self.shared.union(paths), frozen=self.frozen.union(paths))
 
+    def _tensor_ids(self) -> set[int]:
+        return {id(tensor) for slot in self.slots for tensor in slot.tensors}
+
+    def has_tensors_of(self, other: "Store") -> bool:
+        return self._tensor_ids() >= other._tensor_ids()
+
+    @torch.inference_mode(False)
+    def apart_from(self, other: "Store") -> "Store":
+        """This store with a copy of each tensor that the other has too."""
+        common = other._tensor_ids()
+        slots = []
+        for slot in self.slots:
+            tensors = [tensor.clone() if id(tensor) in common else tensor for tensor in slot.tensors]
+            slots.append(replace(slot, tensors=tensors))
+        return replace(self, slots=slots)
+
     @torch.inference_mode(False)
     def moved_to(self, device: torch.device) -> "Store":
         """This store with its averages on another device."""

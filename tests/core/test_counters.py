@@ -13,7 +13,7 @@ from torch import nn
 from emapytree import EMAPytree, functional, schedules
 from emapytree.schedules import Debiased, Linear, NumUpdates, Schedule
 
-from helpers import copied, may_stand_still, net, refused, run, same, shift, started
+from helpers import Reference, close, copied, may_stand_still, net, refused, run, same, shift, started
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -46,6 +46,23 @@ def test_a_state_that_is_kept_is_one_moment_and_a_clone_of_it_another(dtype):
         ema.load_state_dict(state)
         assert (ema.step, ema.lag) == (step, lag)
         same(ema.weights(), weights)
+
+
+@pytest.mark.parametrize("has_view", [False, True])
+@pytest.mark.parametrize("change", ["model.double()", "model[3].double()", "model.pop(3), ema.adapt()"])
+def test_a_kept_state_stays_one_moment_when_some_averages_get_new_memory(change, has_view):
+    model = net()
+    ema, reference = started(model), Reference()
+    reference.update(model)
+    view = ema.ema_model if has_view else None
+    kept, then = ema.state_dict(), copied(ema)
+    exec(change)
+    for _ in range(3):
+        run(ema, 1)
+        reference.update(model)
+    same(kept, then)
+    assert ema.step == 4
+    close(view or ema.weights(), {key: reference.values[key] for key in model.state_dict()})
 
 
 def test_a_write_through_the_state_is_not_undone_by_a_cast_view():

@@ -101,9 +101,15 @@ def test_a_merge_inside_a_swap_loses_nothing(trainable_only, tmp_path):
         model.merge_adapter()
     same(model, before)
     assert torch.equal(model(TOKENS).logits, raw)
-    with pytest.raises(RuntimeError, match=r"export\(\)") as caught, ema.swapped():
-        model.merge_and_unload()
-    same(caught.value.weights, before)
+    for unload in ("merge_and_unload", "unload"):
+        with pytest.raises(RuntimeError, match=r"Cannot unload.*export\(\)") as caught, ema.swapped():
+            getattr(model, unload)()
+        same(caught.value.weights, before)
+        same(model, before)
+    with ema.swapped():
+        merged = [copy.deepcopy(model).merge_and_unload(), ema.export().merge_and_unload()]
+    same(*merged)
+    assert "lora" not in str(model.merge_and_unload())
 
 
 class Dropping(nnx.Module):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import random
 import threading
 import types
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import run, started
+from helpers import copied, run, started
 from layers import X
 
 
@@ -149,6 +150,68 @@ def test_a_scheduler_in_a_list_is_followed_without_a_copy_of_its_optimizer_at_ea
         optimizer.step(), model.schedulers[0].step(), ema.update()
     (scheduler,) = ema.ema_model.schedulers
     assert scheduler.last_epoch == 3 and scheduler.optimizer is first is not optimizer
+
+
+class Positions(nn.Linear):
+    """Caches a table for the last size of grid: as an attribute, a buffer or an item of a dict."""
+
+    def __init__(self, place):
+        super().__init__(2, 2)
+        self.height, self.width, self.temperature, self.cache, self.place = 0, 0, 1.0, {}, place
+        if place == "buffer":
+            self.register_buffer("table", None, persistent=False)
+
+    def forward(self, x):
+        if (self.height, self.width) != x.shape[:2]:
+            self.height, self.width = x.shape[:2]
+            table = torch.cartesian_prod(torch.arange(self.height), torch.arange(self.width)).float()
+            self.cache.update(table=table) if self.place == "dict" else setattr(self, "table", table)
+        table = self.cache["table"] if self.place == "dict" else self.table
+        return super().forward(x.flatten(0, 1) + table) / self.temperature
+
+
+@pytest.mark.parametrize("place", ["attribute", "buffer", "dict"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_cache_stays_with_its_sizes_whichever_crops_student_and_teacher_see(place, seed):
+    choices = random.Random(seed)
+    crops = [torch.rand(*size, 2) for size in ((4, 6), (6, 4), (2, 3))]
+    model, fresh = Positions(place), Positions(place)
+    model(crops[0])
+    ema = started(model)
+    held = ema.ema_model
+    held.temperature = fresh.temperature = 0.5
+    for _ in range(40):
+        for crop in choices.choices(crops, k=choices.randrange(4)):
+            model(crop)
+        run(ema, 1)
+        fresh.load_state_dict(ema.weights())
+        for crop in choices.choices(crops, k=choices.randrange(3)):
+            torch.testing.assert_close(choices.choice([ema, held])(crop), fresh(crop))
+
+
+def test_assigning_an_equal_value_to_the_live_module_leaves_the_view_its_own():
+    model = Tempered()
+    model.active = ["default"]
+    ema = started(model)
+    view = ema.ema_model
+    view.active, view.temperature = ["other"], 0.04
+    model.active, model.temperature = ["default"], model.temperature + 0
+    run(ema, 1)
+    assert (view.active, view.temperature) == (["other"], 0.04)
+    model.active.append("third")
+    assert ema.ema_model.active == ["default", "third"]
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("change", ["model.to('cpu')", "model.load_state_dict(copied(model), assign=True)"])
+def test_what_a_module_leaves_out_of_its_copies_stays_in_the_view(kind, change):
+    model, fresh = kind(3, 3), kind(3, 3)
+    ema = started(model)
+    ema(X)
+    exec(change, {"model": model, "copied": copied})
+    run(ema, 1)
+    fresh.load_state_dict(ema.weights())
+    torch.testing.assert_close(ema(X), fresh(X))
 
 
 def test_a_string_in_a_plain_tree_is_followed():

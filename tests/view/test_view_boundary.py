@@ -352,6 +352,41 @@ def test_a_view_that_moves_to_shared_memory_stays_current(dtype):
     assert view.weight.is_shared()
 
 
+@pytest.mark.parametrize("has_view", [False, True])
+def test_sharing_the_average_shares_its_mirrors_and_buffers(has_view):
+    model = nn.Linear(2, 2).bfloat16()
+    model.register_buffer("table", torch.ones(2), persistent=False)
+    ema = started(model)
+    held = ema.ema_model if has_view else None
+    ema.share_memory()
+    view = held or ema.ema_model
+    assert all(tensor.is_shared() for tensor in (view.weight, view.bias, view.table))
+    address = view.weight.data_ptr()
+    run(ema, 2)
+    same(view, ema.weights())
+    assert view.weight.data_ptr() == address and not model.weight.is_shared()
+
+
+@pytest.mark.parametrize("schedule", [0.75, "auto"])
+def test_loading_the_weights_that_the_view_has_starts_the_average_and_is_never_refused(schedule):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    ema = EMAPytree(model, schedule=schedule)
+    ema.ema_model.load_state_dict(model.state_dict())
+    shift(model, 1)
+    ema.update()
+    assert ema.ema_model.weight == (0.25 if schedule == 0.75 else 1)
+
+
+def test_a_parents_load_that_has_nothing_for_the_view_does_not_start_the_average():
+    model = nn.Linear(1, 1, bias=False)
+    ema = EMAPytree(model, schedule=0.75)
+    parent = nn.ModuleDict({"student": model, "teacher": ema.ema_model})
+    parent.load_state_dict({"student.weight": torch.full((1, 1), 5.0)}, strict=False)
+    ema.update()
+    assert ema.ema_model.weight == 5
+
+
 @pytest.mark.parametrize("how", ["a load", "one by one"])
 def test_constants_that_are_assigned_do_not_pass_for_a_cast_through_float8(how):
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
