@@ -17,7 +17,6 @@ from .._base.torch_private import foreach_add_, foreach_lerp_, foreach_mul_
 from . import rounding
 from .batch import Batch, limits_for, split_into_batches
 from .flag import Flag
-from .nonfinite import left_out
 from .pairs import NO_SOURCE, Pair, Step, columns_of
 
 # The temporaries of an element that is computed, in rows of scratch. The masks of a suspect take as much again.
@@ -112,7 +111,7 @@ class Group:
             takes_live = old.isinf() if self._flag is None else ~old.isfinite()
             torch.where(takes_live, live, values, out=values)
         if self._flag is not None:
-            is_left_out = left_out(live, self._unbound_pairs[0].averaged)
+            is_left_out = ~live.isfinite() if self._unbound_pairs[0].averaged else live.isnan()
             torch.where(is_left_out, old, values, out=values)
             self._report(is_left_out & (live != old), batch, self._flag)
         if not self._copies:

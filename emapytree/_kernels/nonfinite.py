@@ -14,7 +14,7 @@ from .._base import memory
 from .._base.grouping import grouped
 from .._base.torch_private import foreach_norm, inference_mode, without_autocast
 from .flag import Flag
-from .pairs import NO_SOURCE, Pair, kind_of, pick
+from .pairs import Pair, kind_of, pick
 
 # A look that needs temporaries takes this many elements at a time.
 _PIECE_ELEMENTS = 2**20
@@ -67,7 +67,7 @@ class Search:
     """
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
-        self._unbound_pairs = [pair.with_source(NO_SOURCE) for pair in pairs]
+        self._averages = [pair.targets[0] for pair in pairs]
         floats = [pair for pair in pairs if can_be_nonfinite(pair.source)]
         self.count = len(floats)
         self._places = [
@@ -76,26 +76,21 @@ class Search:
         ]
 
     def find(self, sources: list[Tensor]) -> int | None:
-        """The first place whose source has a value that a kernel which skips would leave out and report."""
+        """The first place whose source has a NaN, or an infinity that its average lacks."""
         found: set[int] = set()
         with inference_mode(True), without_autocast():
             for kinds_of_device in self._places:
                 found |= suspects([(places, pick(sources, places)) for places in kinds_of_device])
-            pairs = (self._unbound_pairs[place].with_source(sources[place]) for place in sorted(found))
-            return next((pair.place for pair in pairs if not _is_sound(pair)), None)
+            at_fault = (place for place in sorted(found) if not _is_sound(self._averages[place], sources[place]))
+            return next(at_fault, None)
 
 
-def left_out(live: Tensor, averaged: bool) -> Tensor:
-    """Which live values a kernel that skips does not take. A copied leaf, such as a mask, may be infinite."""
-    return ~live.isfinite() if averaged else live.isnan()
-
-
-def _is_sound(pair: Pair) -> bool:
-    """The close look: whether each element would be taken, or equals its average."""
+def _is_sound(average: Tensor, source: Tensor) -> bool:
+    """The close look: whether each element is finite or equals its average."""
     flags = []
-    for old, live in memory.pieces([pair.targets[0], pair.source], _PIECE_ELEMENTS):
+    for old, live in memory.pieces([average, source], _PIECE_ELEMENTS):
         live = _widened(live.to(old.device))
-        is_sound = ~left_out(live, pair.averaged) | (live == _widened(old))
+        is_sound = live.isfinite() | (live == _widened(old))
         flags.append(is_sound.all())
     return bool(torch.stack(flags).all())
 

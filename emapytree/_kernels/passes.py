@@ -121,7 +121,7 @@ class Pass:
         return found
 
     def find_nonfinite(self) -> int | None:
-        """As `nonfinite.Search.find`, for the current sources."""
+        """The place of the first pair whose source has a NaN, or an infinity that its average lacks."""
         # Numba's kernel can scan its sources in one go, where torch takes an operation for each.
         scanners: list[Any] = [kernel for kernel in self._kernels if hasattr(kernel, "sources_are_finite")]
         scans_all = self._action and sum(len(kernel.places) for kernel in scanners) == self._search.count

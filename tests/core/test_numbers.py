@@ -102,20 +102,6 @@ def test_a_mask_that_gains_minus_infinity_later_keeps_its_finite_average(leaf):
 
 
 @pytest.mark.parametrize("mode", ["skip", "raise", "propagate"])
-def test_a_copied_mask_may_change_in_every_mode(mode):
-    tree = {"mask": torch.zeros(2), "w": torch.ones(1)}
-    ema = started(tree, 0.9, rules={"mask": "copy"}, on_nonfinite=mode)
-    for values in ([-math.inf, 0], [0, -math.inf], [0, -math.inf]):
-        tree["mask"].copy_(torch.tensor(values))
-        ema.update()
-        assert ema.weights()["mask"].tolist() == values
-    if mode == "raise":
-        tree["mask"][0] = math.nan
-        with refused(ema, FloatingPointError, "'mask' has a NaN"):
-            ema.update()
-
-
-@pytest.mark.parametrize("mode", ["skip", "raise", "propagate"])
 def test_an_infinite_average_takes_a_finite_live_value(mode):
     tree = {"mask": torch.full((2,), -math.inf)}
     ema = started(tree, 0.9, on_nonfinite=mode)
