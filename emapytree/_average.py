@@ -147,9 +147,9 @@ class Average:
 
         def attempt() -> None:
             plan.run(rates, counts.passes - 1, done)
+            self._clock.set(counts)
             if view is not None:
                 view.after_update()
-            self._clock.set(counts)
 
         if swap.OPEN or plan.adapters:  # Otherwise the tree can hold nothing but its raw weights.
             self._refuse_if_not_raw(plan, "update")

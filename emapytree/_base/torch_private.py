@@ -134,7 +134,10 @@ def non_persistent_names(module: nn.Module) -> set[str]:
 
 def state_for_copies(module: Any) -> dict[str, Any]:
     """The attributes that a deep copy of a module gets."""
-    state = module.__getstate__()
+    try:
+        state = module.__getstate__()
+    except Exception:  # It refuses to be pickled and has a `__deepcopy__` instead, as a parametrized module does.
+        state = None
     return state if isinstance(state, dict) else vars(module)
 
 

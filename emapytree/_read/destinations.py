@@ -15,7 +15,7 @@ from .._store.defaults import is_pruned
 from .._store.store import Slot, Store, group
 from .._tree import leaves, sharding
 from .._tree.walk import Walk, owner_prefix
-from . import modes
+from . import modes, quirks
 
 
 class Destination(NamedTuple):
@@ -83,6 +83,14 @@ class Destinations:
     def mergeable(self) -> dict[str, Any]:
         return modes.mergeable(self.walk)
 
+    @cached_property
+    def irreversible(self) -> list[tuple[Any, str]]:
+        """Each module with the name of a method that adds or removes layers, which a swap could not undo."""
+        modules = (module for _, module in self.walk.modules)
+        return [
+            (each, method) for each in modules for method in quirks.unload_methods(each) + quirks.fuse_methods(each)
+        ]
+
     def check_ties(self) -> None:
         """Raise if one leaf would have to hold two different averages."""
         for paths, _, _ in self._tied:
@@ -95,10 +103,7 @@ class Destinations:
 
     def prepare_to_write(self) -> None:
         """Make sure that nothing goes on using the values that the leaves have now."""
-        sharding.drop_gathered(self._gathering)
-        # FSDP's CPU offload uploads pinned shards on streams of its own, and the host does not wait for them.
-        if torch.cuda.is_initialized() and any(tensor.is_cpu and tensor.is_pinned() for tensor in self._tensors):
-            torch.cuda.synchronize()
+        sharding.prepare_to_write(self._gathering, self._tensors)
 
     @torch.inference_mode(False)
     def copy_values(self) -> list[Tensor]:

@@ -89,7 +89,12 @@ def undo_rewrite(module: Any) -> None:
     module.layers_are_rescaled = False
 
 
-# transformers and Accelerate.
+# transformers, diffusers and Accelerate.
+
+
+def fuse_methods(module: nn.Module) -> list[str]:
+    """The name under which this model has diffusers' method that adds layers with a copy of its present weights."""
+    return ["fuse_qkv_projections"] if hasattr(type(module), "fuse_qkv_projections") else []
 
 
 def float32_buffers(walk: Walk) -> set[str]:

@@ -16,7 +16,7 @@ from .patches import Before
 
 
 def install(own: Walk, live: Walk, shared: Mapping[str, Any], paths: Iterable[str]) -> list[Before]:
-    """Have a new view refuse a merge, and a load of other values for a shared leaf.
+    """Have a new view refuse a merge, a fusion, and a load of other values for a shared leaf.
 
     Args:
         own: A walk of the view.
@@ -30,6 +30,8 @@ def install(own: Walk, live: Walk, shared: Mapping[str, Any], paths: Iterable[st
         # A layer that merges on a change of mode has copies of its weights, and may call the same method.
         if prefix in modules and not modes.reacts(layer):
             patches += [Before(modules[prefix], method, _refuse_merge) for method in quirks.merge_methods(layer)]
+    for module in modules.values():
+        patches += [Before(module, method, _refuse_fusion) for method in quirks.fuse_methods(module)]
 
     paths_below: dict[str, list[str]] = {}
     for path in paths:
@@ -46,6 +48,13 @@ def _refuse_merge(*_: Any, **__: Any) -> None:
     raise RuntimeError(
         "ema.ema_model is the running average, so an adapter cannot be merged into it. Merge a copy instead: "
         "ema.export().merge_and_unload()."
+    )
+
+
+def _refuse_fusion(*_: Any, **__: Any) -> None:
+    raise RuntimeError(
+        "ema.ema_model is the running average, so its projections cannot be fused: the fused weights would never be "
+        "updated. Fuse those of a copy, from ema.export()."
     )
 
 

@@ -75,16 +75,16 @@ class Swap:
         OPEN.append(self)
         if tree.shared:
             self._protect_shared_leaves()
-        for _, module in tree.walk.modules if tree.mergeable else ():
-            self._patches += [Before(module, method, self._refuse_unload) for method in quirks.unload_methods(module)]
+        for module, method in tree.irreversible:
+            self._patches.append(Before(module, method, functools.partial(self._refuse, method)))
         if writes:
             with modes.in_training_mode(tree.walk, tree.reacting):
                 tree.write(tree.averages)
 
-    def _refuse_unload(self, *_: Any, **__: Any) -> None:
+    def _refuse(self, method: str, *_: Any, **__: Any) -> None:
         raise self._failure(
-            "Cannot unload the adapters inside swapped(), since the model could not be put back as it was. Merge a "
-            "copy instead: ema.export().merge_and_unload()."
+            f"Cannot call {method}() inside swapped(), since the model could not be put back as it was. Call it on a "
+            f"copy, from ema.export()."
         )
 
     def _protect_shared_leaves(self) -> None:

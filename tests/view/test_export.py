@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from accelerate import cpu_offload, disk_offload
+from diffusers import UNet2DConditionModel
 from flax import nnx
 from peft import LoraConfig, get_peft_model
 from torch import nn
@@ -102,7 +103,7 @@ def test_a_merge_inside_a_swap_loses_nothing(trainable_only, tmp_path):
     same(model, before)
     assert torch.equal(model(TOKENS).logits, raw)
     for unload in ("merge_and_unload", "unload"):
-        with pytest.raises(RuntimeError, match=r"Cannot unload.*export\(\)") as caught, ema.swapped():
+        with pytest.raises(RuntimeError, match=rf"Cannot call {unload}.*export\(\)") as caught, ema.swapped():
             getattr(model, unload)()
         same(caught.value.weights, before)
         same(model, before)
@@ -110,6 +111,26 @@ def test_a_merge_inside_a_swap_loses_nothing(trainable_only, tmp_path):
         merged = [copy.deepcopy(model).merge_and_unload(), ema.export().merge_and_unload()]
     same(*merged)
     assert "lora" not in str(model.merge_and_unload())
+
+
+@torch.no_grad()
+def test_projections_are_fused_only_in_an_export():
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+    model = UNet2DConditionModel(block_out_channels=[8], norm_num_groups=4, cross_attention_dim=8, **blocks)
+    inputs = torch.randn(1, 4, 4, 4), 3, torch.randn(1, 3, 8)
+    ema = started(model)
+    shift(model, 0.01)
+    ema.update()
+    before, expected = copied(model), ema(*inputs).sample
+    with pytest.raises(RuntimeError, match=r"cannot be fused.*export\(\)"):
+        ema.ema_model.fuse_qkv_projections()
+    with pytest.raises(RuntimeError, match=r"fuse_qkv_projections.*export\(\)"), ema.swapped():
+        model.fuse_qkv_projections()
+    same(model, before)
+    for fused in (ema.export(), copy.deepcopy(ema.ema_model)):
+        fused.fuse_qkv_projections()
+        assert "to_qkv" in str(fused)
+        torch.testing.assert_close(fused(*inputs).sample, expected, rtol=1e-4, atol=1e-4)
 
 
 class Dropping(nnx.Module):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations
 
 from helpers import copied, run, started
 from layers import X
@@ -212,6 +213,46 @@ def test_what_a_module_leaves_out_of_its_copies_stays_in_the_view(kind, change):
     run(ema, 1)
     fresh.load_state_dict(ema.weights())
     torch.testing.assert_close(ema(X), fresh(X))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("has_graph", [False, True])
+@pytest.mark.parametrize(
+    "constrain",
+    [parametrizations.orthogonal, parametrizations.weight_norm, parametrizations.spectral_norm, nn.utils.weight_norm],
+)
+def test_a_held_view_of_a_parametrized_rnn_stays_the_average(constrain, has_graph):
+    model, fresh = (constrain(nn.LSTM(3, 3), "weight_hh_l0") for _ in range(2))
+    ema = started(model)
+    held = ema.ema_model
+    for step in range(3):
+        with torch.set_grad_enabled(has_graph):
+            raw = model.eval()(X)
+        model.note = step
+        held(X)
+        torch.testing.assert_close(model(X), raw)
+        run(ema, 1)
+        fresh.load_state_dict(ema.weights())
+        torch.testing.assert_close(held(X), fresh.eval()(X))
+        assert held.note == step
+
+
+def test_an_update_that_has_moved_the_average_is_counted_even_if_the_view_fails():
+    class Failing(nn.Linear):
+        def train(self, mode=True):
+            if failures:
+                raise failures.pop()
+            return super().train(mode)
+
+    failures, model = [], Failing(3, 3)
+    ema = started(model)
+    ema(X)
+    before = ema.weights()["bias"].clone()
+    failures.append(MemoryError())
+    with pytest.raises(MemoryError):
+        run(ema, 1)
+    torch.testing.assert_close(ema.weights()["bias"], (before + model.bias) / 2)
+    assert ema.step == 2
 
 
 def test_a_string_in_a_plain_tree_is_followed():

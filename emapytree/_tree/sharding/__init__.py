@@ -126,6 +126,15 @@ def drop_gathered(modules: Iterable[ShardedModule]) -> None:
         sharded.drop_gathered()
 
 
+def prepare_to_write(modules: Iterable[ShardedModule], leaves: Iterable[Any]) -> None:
+    """Make sure that nothing goes on using the values that these leaves of the modules have now."""
+    drop_gathered(modules)
+    # FSDP's CPU offload uploads pinned shards on streams of its own, and the host does not wait for them.
+    shards = (local(leaf) for leaf in leaves if isinstance(leaf, Tensor))
+    if torch.cuda.is_initialized() and any(shard.is_cpu and shard.is_pinned() for shard in shards):
+        torch.cuda.synchronize()
+
+
 def before_update(modules: Iterable[ShardedModule]) -> None:
     for sharded in modules:
         sharded.before_update()
