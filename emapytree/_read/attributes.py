@@ -28,19 +28,20 @@ _BUILT_IN = frozenset(vars(nn.Module())) | torch_private.NOT_COPIED
 class Attributes:
     """Pairs the modules of a live tree with those of a copy that has just been made of it.
 
-    The check runs at each update and each read, over every module. So it is left to the guard's probe.
+    The check runs at each update and each read, over every module. So it is left to the guard's probe. A module is
+    known by its id, since a metric of torchmetrics hashes its changing state.
     """
 
     def __init__(self, live: Walk, own: Walk) -> None:
         # A wrapper has the prefix of the module inside it, and no copy.
         own_modules = dict(own.modules)
-        self._pairs = {
-            module: own_modules[prefix]
+        self._pairs = [
+            (module, own_modules[prefix])
             for prefix, module in live.modules
             if prefix in own_modules and not wrapped_child(module) and not isinstance(module, torch.jit.ScriptModule)
-        }
+        ]
         weights = {torch_private.storage_id(leaf) for leaf in live.leaves.values() if leaves.is_inspectable(leaf)}
-        self._tables = {module: _Table(module, twin, weights, DEPTH) for module, twin in self._pairs.items()}
+        self._tables = {id(module): _Table(module, twin, weights, DEPTH) for module, twin in self._pairs}
         self._watch()
 
     def _watch(self) -> None:
@@ -60,8 +61,8 @@ class Attributes:
             return True
         return bool(self._mutable) and list(map(contents_of, self._mutable)) != self._contents
 
-    def follow_changes(self, with_new_buffers: set[nn.Module]) -> set[nn.Module]:
-        """Give the copy what has changed. Returns the live modules that have a new tensor, the given ones included."""
+    def follow_changes(self, with_new_buffers: set[int]) -> set[int]:
+        """Give the copy what has changed. Returns the ids of the live modules with a new tensor, the given ones too."""
         have_changed = self.have_changed()
         copier = functools.cache(self._copier)  # Most changes are of numbers, which need none.
 
@@ -69,9 +70,9 @@ class Attributes:
             return value if type(value) in SCALARS else copier()(value)
 
         whole = set(with_new_buffers)
-        for module in self._tables if have_changed else self._tables.keys() & whole:
-            if self._tables[module].follow(copied, whole=module in whole):
-                whole.add(module)
+        for module_id in self._tables if have_changed else self._tables.keys() & whole:
+            if self._tables[module_id].follow(copied, whole=module_id in whole):
+                whole.add(module_id)
         if have_changed:
             self._watch()
         return whole
@@ -79,10 +80,10 @@ class Attributes:
     def _copier(self) -> Callable[[Any], Any]:
         """Copies a value as the whole tree was: what it holds of the live model becomes the view's."""
         tensors = []
-        for module, twin in self._pairs.items():
+        for module, twin in self._pairs:
             for table, own_table in zip(torch_private.module_tables(module)[:2], torch_private.module_tables(twin)):
                 tensors += [(leaf, own_table[key]) for key, leaf in table.items() if own_table.get(key) is not None]
-        memo = {id(live): own for live, own in chain(self._pairs.items(), tensors)}
+        memo = {id(live): own for live, own in chain(self._pairs, tensors)}
         aliases = Aliases(tensors)
 
         def copied(value: Any) -> Any:

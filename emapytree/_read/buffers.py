@@ -21,7 +21,7 @@ class Buffers:
     """
 
     def __init__(self) -> None:
-        self._buffers: dict[tuple[nn.Module, nn.Module, str], _Buffer] = {}  # By the two modules and the key there.
+        self._buffers: dict[tuple[int, int, str], _Buffer] = {}  # By the two modules' ids and the key there.
 
     def __bool__(self) -> bool:
         return bool(self._buffers)
@@ -34,22 +34,24 @@ class Buffers:
         for path in paths:
             prefix = owner_prefix(path)
             if prefix in own_modules:
-                place = (live_modules[prefix], own_modules[prefix], path.removeprefix(prefix))
+                module, twin, key = live_modules[prefix], own_modules[prefix], path.removeprefix(prefix)
+                place = (id(module), id(twin), key)
                 is_tied = uses[id(own.non_persistent.get(path))] > 1
-                found[place] = self._buffers.get(place) or _Buffer(path, *place, is_tied)
+                found[place] = self._buffers.get(place) or _Buffer(path, module, twin, key, is_tied)
         self._buffers = found
 
     def have_changed(self) -> bool:
         return any(map(_Buffer.has_changed, self._buffers.values()))
 
-    def modules_with_new_tensors(self) -> set[nn.Module]:
-        return {module for (module, _, _), buffer in self._buffers.items() if buffer.has_new_source()}
+    def modules_with_new_tensors(self) -> set[int]:
+        """The ids of the live modules in which a buffer has changed."""
+        return {module_id for (module_id, _, _), buffer in self._buffers.items() if buffer.has_new_source()}
 
-    def follow_changes(self, whole: set[nn.Module]) -> None:
-        """Copy the buffers of the live modules in `whole`, and those that a cast of the view has rounded."""
-        for (module, _, _), buffer in self._buffers.items():
-            if module in whole or buffer.has_changed():
-                buffer.follow(is_due=module in whole)
+    def follow_changes(self, whole: set[int]) -> None:
+        """Copy the buffers of the live modules with these ids, and those that a cast of the view has rounded."""
+        for (module_id, _, _), buffer in self._buffers.items():
+            if module_id in whole or buffer.has_changed():
+                buffer.follow(is_due=module_id in whole)
 
     def written_paths(self) -> set[str]:
         return {buffer.path for buffer in self._buffers.values() if not buffer.is_unwritten()}
@@ -71,6 +73,7 @@ class _Buffer:
     """One buffer of the view, the *target*, and what it and its live *source* were at the last copy."""
 
     def __init__(self, path: str, live: nn.Module, own: nn.Module, key: str, is_tied: bool) -> None:
+        self._modules = live, own  # While these live, no other module can have their ids.
         _, self._live_table, _ = torch_private.module_tables(live)
         _, self._own_table, _ = torch_private.module_tables(own)
         self._own_names = torch_private.non_persistent_names(own)

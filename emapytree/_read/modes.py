@@ -46,9 +46,8 @@ class Modes:
     def __init__(self, walk: Walk, reacting: list[nn.Module]) -> None:
         self._reacting = reacting
         self._roots = walk.roots
-        self._training: dict[nn.Module, bool] = {}
-        if reacting:  # Otherwise nothing is ever switched.
-            self._training = {module: module.training for _, module in walk.modules}
+        self._modules = walk.modules if reacting else []  # Otherwise nothing is ever switched.
+        self._training = {id(module): module.training for _, module in self._modules}
         self._rewritten = list(filter(quirks.has_rewritten, reacting))
         self.any_in_eval = any_in_eval(reacting)
 
@@ -62,11 +61,11 @@ class Modes:
     def restore(self) -> None:
         """Give every module the mode that it had at that moment."""
         for module in self._reacting:
-            self._switch(module, self._training[module])
+            self._switch(module, self._training[id(module)])
         # Switching a module has switched all its children too, and some of them may have had another mode.
-        for module, training in self._training.items():
-            if module.training != training:
-                module.training = training
+        for _, module in self._modules:
+            if module.training != self._training[id(module)]:
+                module.training = self._training[id(module)]
 
     def note_weights_restored(self) -> None:
         """The weights have the bits of that moment again. A layer that had rewritten them must not do so twice."""
@@ -77,7 +76,7 @@ class Modes:
         if module.training == training:
             return
         with _same_random_numbers():
-            if not training and module in self._roots:
+            if not training and any(module is root for root in self._roots):
                 module.eval()
             else:
                 module.train(training)

@@ -67,7 +67,7 @@ class Retrace:
     def _find_by_walking(self, tree: Any) -> list[Any] | None:
         walk = Walk(tree, self._iterators)
         has_same_paths = walk.leaves.keys() == set(self._paths) and walk.non_persistent.keys() == self._unsaved_paths
-        if not has_same_paths or walk.modules != self._modules:
+        if not has_same_paths or _ids(walk.modules) != _ids(self._modules):
             return None
         walk.forget_other_iterators()
         if walk.watchable and not walk.nodes and not walk.iterators:
@@ -89,6 +89,11 @@ class Retrace:
         # Most tensors are exactly their storage, which is quicker to see than that one lies within it.
         sizes = (storage.nbytes() for storage in storages)
         return all(tensor.nbytes == size or memory.is_backed(tensor) for tensor, size in zip(tensors, sizes))
+
+
+def _ids(modules: list[tuple[str, nn.Module]]) -> list[tuple[str, int]]:
+    """Modules cannot be compared with `==`, which for a metric of torchmetrics builds a new one."""
+    return [(prefix, id(module)) for prefix, module in modules]
 
 
 # Forms: all that a kernel assumes of a leaf besides its address.

@@ -9,6 +9,7 @@ import types
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -235,6 +236,22 @@ def test_a_held_view_of_a_parametrized_rnn_stays_the_average(constrain, has_grap
         fresh.load_state_dict(ema.weights())
         torch.testing.assert_close(held(X), fresh.eval()(X))
         assert held.note == step
+
+
+def test_a_model_with_metrics_has_a_view_that_leaves_them_alone():
+    model = Tempered()
+    model.mean, model.all = torchmetrics.MeanMetric(), torchmetrics.CatMetric()
+    model.mean.register_buffer("unsaved", torch.zeros(1), persistent=False)
+    ema = started(model)
+    held = ema.ema_model
+    for step in range(4):
+        model.mean(float(step)), model.all.update(float(step)), model.mean.unsaved.fill_(step)
+        model.temperature += 1
+        run(ema, 1)
+        assert held.mean.compute() == step / 2 and held.mean.unsaved == step
+        held.mean.update(100.0), held.all.update(100.0)
+        torch.testing.assert_close(held(X), ema.export()(X))
+    assert model.mean.compute() == 1.5 and model.all.compute().tolist() == [0, 1, 2, 3]
 
 
 def test_an_update_that_has_moved_the_average_is_counted_even_if_the_view_fails():
