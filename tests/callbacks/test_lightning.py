@@ -237,9 +237,10 @@ def test_a_version_that_is_too_old_is_refused_by_name(pl, old, compare, needed, 
 
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_a_checkpoint_without_an_average_is_taken_as_it_is(pl, weights_only, tmp_path):
-    plain, run = module(pl), pl.Trainer(max_steps=3, enable_checkpointing=False, **QUIET)
-    run.fit(plain, data())
-    run.save_checkpoint(tmp_path / "plain.ckpt", weights_only=weights_only)
+    # Under Lightning 1, a module's state_dict() fails once its Trainer is collected, so this one keeps its own name.
+    plain, plain_run = module(pl), pl.Trainer(max_steps=3, enable_checkpointing=False, **QUIET)
+    plain_run.fit(plain, data())
+    plain_run.save_checkpoint(tmp_path / "plain.ckpt", weights_only=weights_only)
     model, (run, _) = module(pl), trainer(pl)
     run.fit(model, data())
     run.test(model, data(1), ckpt_path=tmp_path / "plain.ckpt")
