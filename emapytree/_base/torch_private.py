@@ -136,7 +136,7 @@ def state_for_copies(module: Any) -> dict[str, Any]:
     """The attributes that a deep copy of a module gets."""
     try:
         state = module.__getstate__()
-    except Exception:  # It refuses to be pickled and has a `__deepcopy__` instead, as a parametrized module does.
+    except Exception:  # A parametrized module raises here, and its own `__deepcopy__` takes all its attributes.
         state = None
     return state if isinstance(state, dict) else vars(module)
 

@@ -62,7 +62,10 @@ class Attributes:
         return bool(self._mutable) and list(map(contents_of, self._mutable)) != self._contents
 
     def follow_changes(self, with_new_buffers: set[int]) -> set[int]:
-        """Give the copy what has changed. Returns the ids of the live modules with a new tensor, the given ones too."""
+        """Give the copy what has changed, and return the ids of the live modules that were followed whole.
+
+        Those are the modules in `with_new_buffers`, and the ones that have a new tensor in a plain attribute.
+        """
         have_changed = self.have_changed()
         copier = functools.cache(self._copier)  # Most changes are of numbers, which need none.
 

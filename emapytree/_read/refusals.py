@@ -16,7 +16,7 @@ from .patches import Before
 
 
 def install(own: Walk, live: Walk, shared: Mapping[str, Any], paths: Iterable[str]) -> list[Before]:
-    """Have a new view refuse a merge, a fusion, and a load of other values for a shared leaf.
+    """Have a new view refuse to merge an adapter, to fuse projections, and to load other values for a shared leaf.
 
     Args:
         own: A walk of the view.

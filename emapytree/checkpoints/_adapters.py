@@ -64,5 +64,5 @@ def _scales(model: Model) -> dict[str, Any]:
     for layer in adapted:
         alpha = state.get(f"{layer}.alpha")
         if alpha is not None and alpha.numel() == 1:
-            scales[f"{layer + '.alpha'!r}"] = alpha.item()
+            scales[repr(f"{layer}.alpha")] = alpha.item()
     return scales

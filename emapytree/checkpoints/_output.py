@@ -12,8 +12,9 @@ from . import _folders
 from ._formats import Plan
 from ._reader import Reader
 
-_UNWRITABLE = (".distcp", ".pkl", ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite", ".safetensor", ".sft")
-_OTHER_FILES = (".npz", ".npy", ".pickle", ".zip", ".gz", ".json")
+# A name that ends so is meant for a file, and must not become a folder's.
+_UNWRITABLE = {".distcp", ".pkl", ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite", ".safetensor", ".sft"}
+_UNWRITABLE |= {".npz", ".npy", ".pickle", ".zip", ".gz", ".json", *_folders.SUFFIXES}
 
 
 class Output:
@@ -26,7 +27,7 @@ class Output:
         self._sources = [source for source in sources if source]
         # A link to a folder is written through, so that it stays a link.
         self._place = self.path if self.is_file else _real(self.path)
-        if not self.is_file and self.path.suffix.lower() in (*_folders.SUFFIXES, *_UNWRITABLE, *_OTHER_FILES):
+        if not self.is_file and self.path.suffix.lower() in _UNWRITABLE:
             raise ValueError(
                 f"{self.path} is named as a kind of file that cannot be written. End it in .safetensors or .pt."
             )

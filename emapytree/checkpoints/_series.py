@@ -48,9 +48,8 @@ class Series:
         if last is None and not needs_order and (not self._run or _numbering.count_forms(paths) == 1):
             if weights is not None and len(weights) == len(paths):
                 self._check_not_from_a_shell(paths)
-            elif weights is None and _may_be_from_a_shell(paths):  # The newest still gives the configs and counters.
-                ranks = _numbering.ranks(paths) or self._recorded_ranks(paths)
-                paths = _by_rank(paths, ranks) if ranks else paths
+            elif weights is None and (ranks := self._ranks_if_from_a_shell(paths)):
+                paths = _by_rank(paths, ranks)  # The last source gives the configs and counters, so it is the newest.
             return paths, weights
         chosen = self._sorted(paths)[-last:] if last else self._sorted(paths)
         if weights is not None and len(weights) == len(paths):
@@ -96,11 +95,15 @@ class Series:
         columns = [column for column in zip(*(self._record(path)[:2] for path in paths)) if None not in column]
         return list(zip(*columns)) or None
 
+    def _ranks_if_from_a_shell(self, paths: list[Path]) -> list[Rank] | None:
+        """The true order of paths that a shell may have sorted alphabetically, if that is known."""
+        if not _may_be_from_a_shell(paths):
+            return None
+        return _numbering.ranks(paths) or self._recorded_ranks(paths)
+
     def _check_not_from_a_shell(self, paths: list[Path]) -> None:
         """Weights go with the sources as given, but a shell puts ckpt_10 before ckpt_9."""
-        if not _may_be_from_a_shell(paths):
-            return
-        ranks = _numbering.ranks(paths) or self._recorded_ranks(paths)
+        ranks = self._ranks_if_from_a_shell(paths)
         if ranks and ranks != sorted(ranks):
             raise ValueError(
                 f"{_listed(paths)} are in alphabetical order, as a shell lists them, and not oldest first. Put the "
